@@ -1,0 +1,1 @@
+"""Policies in NumPy, and the workers that run them. Private."""

@@ -1,0 +1,75 @@
+"""Reading what the user wrote: a params file, and NAME=VALUE on the command line."""
+
+import ast
+import inspect
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from d4pg.config.fields import rules
+from d4pg.config.settings import PlaySettings, Settings
+from d4pg.errors import Refusal
+from d4pg.user_code import import_file
+
+_CLASSES = {"train_params": Settings, "play_params": PlaySettings}
+
+
+def read_params(file: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values in train_params and in play_params. Without `file`, reads params.py if there is one."""
+    path = Path(file or "params.py").expanduser()
+    if file is None and not path.exists():
+        return {}, {}
+    module = _run(path)
+    if not any(hasattr(module, name) for name in _CLASSES):
+        raise Refusal(
+            f"{path} has no class train_params or play_params. Put the settings inside "
+            "`class train_params:`, as in the file that `d4pg init` writes."
+        )
+    return _values(module, "train_params"), _values(module, "play_params")
+
+
+def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    values = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals or not name.strip():
+            raise Refusal(f"Cannot read {assignment!r}. Write settings as NAME=VALUE, with no spaces around =.")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                values[name.strip()] = ast.literal_eval(text.strip())
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            values[name.strip()] = text
+    return values
+
+
+def _run(path: Path) -> ModuleType:
+    try:
+        return import_file(path)
+    except Refusal:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path.resolve())]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise Refusal(f"{where}: {type(error).__name__}: {error}. Correct the Python there.") from None
+
+
+def _values(module: ModuleType, class_name: str) -> dict[str, Any]:
+    holder = getattr(module, class_name, None)
+    if holder is None:
+        return {}
+    known = rules(_CLASSES[class_name])
+    values = {}
+    for name in dir(holder):
+        value = getattr(holder, name)
+        if name.startswith("_") or inspect.ismodule(value):
+            continue
+        if name.isupper():
+            values[name] = value
+        # Older files keep a helper such as `env = Wrapper(ENV)` beside the setting itself.
+        elif name.upper() in known and not (name == "env" and hasattr(holder, "ENV")):
+            raise Refusal(f"{class_name}.{name} is a setting in the wrong case. Write it as {name.upper()}.")
+    return values

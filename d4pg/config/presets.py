@@ -1,0 +1,78 @@
+"""Presets, each algorithm's defaults, and the one table of tasks known by name."""
+
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    # The paper's algorithm, with the sizes and rates that D4PG scripts commonly use.
+    "classic": {
+        "DENSE1_SIZE": 400,
+        "DENSE2_SIZE": 300,
+        "BATCH_SIZE": 256,
+        "ACTOR_LEARNING_RATE": 1e-4,
+        "CRITIC_LEARNING_RATE": 1e-4,
+        "LEARNING_RATE_END": 1.0,
+        "N_STEP_RETURNS": 5,
+        "NUM_ATOMS": 51,
+        "TAU": 0.001,
+        "ENV_STEPS_PER_UPDATE": 1.0,
+        "PRIORITY_ALPHA": 0.6,
+        "PRIORITY_EPSILON": 1e-5,
+        "NOISE_SCALE": 0.3,
+        "NOISE_SPREAD": 1.0,
+        "NOISE_CORRELATION": 0.0,
+        "UPDATE_AGENT_EP": 10,
+        "ACTOR_DELAY": 1,
+        "USE_TARGET_ACTOR": True,
+        "AVERAGE_POLICY": False,
+        "SATURATION_PENALTY": 0.0,
+        "USE_LAYER_NORM": False,
+        "NORMALISE_OBSERVATIONS": False,
+    },
+    # For bodies with many joints.
+    "large": {"DENSE1_SIZE": 256, "DENSE2_SIZE": 256, "BATCH_SIZE": 256, "N_STEP_RETURNS": 3},
+    # For tasks in which an action pays off hundreds of steps later.
+    "far-sighted": {"DISCOUNT_RATE": 0.999, "N_STEP_RETURNS": 10},
+}
+
+_STOCHASTIC = {"DENSE1_SIZE": 64, "DENSE2_SIZE": 64, "WARMUP_STEPS": 512}
+
+# Where an algorithm's default differs from the one declared with the setting.
+ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
+    "D4PG": {},
+    "PPO": {**_STOCHASTIC, "SAVE_CKPT_STEP": 100},
+    "A3C": {**_STOCHASTIC, "ROLLOUT_STEPS": 64, "SAVE_CKPT_STEP": 5000},
+    "ACER": {**_STOCHASTIC, "ROLLOUT_STEPS": 128, "REPLAY_MEM_SIZE": 50_000, "SAVE_CKPT_STEP": 2000},
+}
+
+DEFAULT_BUDGET = 1_000_000
+
+# Environment steps, where they differ from DEFAULT_BUDGET.
+BUDGETS: dict[str, dict[str, int]] = {
+    "Pendulum-v1": {"D4PG": 60_000, "PPO": 200_000},
+    "MountainCarContinuous-v0": {"D4PG": 100_000},
+    "InvertedPendulum-v5": {"D4PG": 100_000},
+    "Reacher-v5": {"D4PG": 400_000},
+    "LunarLanderContinuous-v3": {"D4PG": 400_000},
+    "CartPole-v1": {"PPO": 100_000, "A3C": 300_000, "ACER": 300_000},
+}
+
+_MUJOCO = ("InvertedPendulum", "Reacher", "Swimmer", "Hopper", "HalfCheetah", "Walker2d", "Ant", "Humanoid")
+
+# Ids that Gymnasium cannot run any more.
+OLD_IDS: dict[str, str] = {
+    "Pendulum-v0": "Pendulum-v1",
+    "LunarLander-v2": "LunarLander-v3",
+    "LunarLanderContinuous-v2": "LunarLanderContinuous-v3",
+    "BipedalWalker-v2": "BipedalWalker-v3",
+    "BipedalWalkerHardcore-v2": "BipedalWalkerHardcore-v3",
+    **{f"{name}-v{version}": f"{name}-v5" for name in _MUJOCO for version in (1, 2, 3)},
+}
+
+# The module that registers the ids of a namespace, and the extra that brings it.
+NAMESPACES: dict[str, tuple[str, str | None]] = {
+    "dm_control": ("shimmy", "dm-control"),
+    "d4pg": ("d4pg.envs.snake", None),
+}
+
+# The extra that Gymnasium's own tasks need, by the package that they live in.
+EXTRAS: dict[str, str] = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}

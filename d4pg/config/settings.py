@@ -1,0 +1,205 @@
+"""Every training setting. params.py and the settings page are written from this file."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from d4pg.config.fields import setting
+
+IN_RUN_DIR = "<run>"  # the default of paths for which None means "write nothing"
+
+_D4PG = ("D4PG",)
+_PPO = ("PPO",)
+_ACER = ("ACER",)
+_STOCHASTIC = ("PPO", "A3C", "ACER")
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Settings:
+    ENV: Any = setting(
+        None, 'A Gymnasium id, "module:Id-v0", "module:callable", "file.py:callable", or a class or function.',
+        fixed=True, heading="Task")
+    ENV_KWARGS: dict = setting({}, "Keyword arguments for the environment.", fixed=True)
+    EVAL_ENV_KWARGS: dict = setting({}, "Overrides ENV_KWARGS for the evaluator.", fixed=True)
+    ALGO: str = setting("D4PG", "The algorithm.", choices=("D4PG", *_STOCHASTIC), fixed=True)
+    PRESET: str | None = setting(None, "A named set of values, which the params file overrides.", fixed=True)
+    RANDOM_SEED: int = setting(0, "Every other seed derives from it.", low=0, high=2**64, fixed=True)
+    DISCOUNT_RATE: float = setting(
+        0.99, "The controller looks about 1 / (1 - DISCOUNT_RATE) steps ahead.", low=0, high=1, fixed=True)
+    MAX_EP_LENGTH: int | None = setting(
+        None, "Steps after which an episode is cut. None: the environment's declared limit, else 10,000.", low=1)
+    ACTION_REPEAT: int = setting(
+        1, "Simulator steps for which each action is held. Together they count as one step.",
+        low=1, high=100_000, fixed=True)
+    REWARD_CLIP: float | None = setting(
+        None, "Learn from rewards clipped to plus or minus this. Logs show the raw return.",
+        above=0, fixed=True)
+    FRAME_STACK: int = setting(1, "How many of the latest observations the policy sees.", low=1, high=64, fixed=True)
+    FROM_PIXELS: bool = setting(False, "Observe the environment's rendered picture.", fixed=True)
+    FRAME_SIZE: int | None = setting(
+        None, "Resize images to this many pixels square. None: 64 for images with a side over 96, else unchanged.",
+        low=8, high=256, fixed=True)
+    GREYSCALE: bool = setting(False, "Turn colour images grey.", fixed=True)
+
+    NUM_STEPS_TRAIN: int | None = setting(None, "Stop after this many learner updates.", low=1, heading="When to stop")
+    MAX_ENV_STEPS: int | None = setting(
+        None, "Stop after this many environment steps. With no limit set: a known task's budget, else 1,000,000.",
+        low=1)
+    MAX_SECONDS: float | None = setting(None, "Stop after this much wall-clock time.", above=0)
+    TARGET_RETURN: float | None = setting(None, "Stop when an evaluation's mean return reaches this.")
+
+    NUM_AGENTS: int | None = setting(
+        None, "Agent processes. None: fitted to the cores.", low=1, high=1024, heading="Workers")
+    ENVS_PER_AGENT: int | None = setting(
+        None, "Environments in each agent. None: several for Gymnasium's and d4pg's own tasks, else 1.",
+        low=1, high=256)
+    LEARNER_THREADS: int | None = setting(
+        None, "CPU threads for the learner. None: 1 for small networks, else the cores that agents leave.",
+        low=1, high=1024)
+    LAUNCHER: str = setting(
+        "processes", 'Where workers run. "inline" is one process, for a debugger.',
+        choices=("processes", "inline", "ray"))
+    RAY_ADDRESS: str | None = setting(
+        None, "host:port of a Ray cluster's head. None: the cluster that this machine has joined.")
+    AGENT_TIMEOUT: float = setting(120.0, "Seconds in one reset or step after which a simulator is hung.", above=0)
+    REPRODUCIBLE: bool = setting(False, "The same seed and step budget give the same last.npz, bit for bit.")
+    RENDER: bool = setting(False, "Show the first agent, which then runs at the display's pace.")
+
+    NUM_EPS_EVAL: int = setting(10, "Episodes per evaluation.", low=1, high=100_000, heading="Evaluation")
+    EVAL_EVERY: int | None = setting(
+        None, "Environment steps between evaluations. None: as often as EVAL_CPU_SHARE allows.", low=1)
+    EVAL_CPU_SHARE: float = setting(0.2, "The share of one core that the evaluator may use.", above=0, high=1)
+
+    RUN_DIR: str | None = setting(None, "The run's folder. None: data/ENV/ALGO_n, with the next n.", heading="Files")
+    RESUME: bool = setting(False, "Continue the run in RUN_DIR, or else the newest run of this ENV and ALGO.")
+    CKPT_FILE: str | None = setting(None, "A checkpoint to continue from.")
+    CKPT_DIR: str | None = setting(None, "Keep checkpoints in a subfolder of this. None: in the run's folder.")
+    LOG_DIR: str | None = setting(
+        IN_RUN_DIR, "Keep TensorBoard's files in a subfolder of this, not in the run's folder. None: write none.")
+    SAVE_CKPT_STEP: int = setting(50_000, "Updates between checkpoints, each with a numbered policy.", low=1)
+    SAVE_CKPT_SECONDS: float = setting(300.0, "The longest time between checkpoints.", above=0)
+    KEEP_CKPTS: int = setting(3, "How many checkpoints are kept.", low=2)
+
+    DENSE1_SIZE: int = setting(128, "Units in the first hidden layer.", low=1, high=8192, fixed=True, heading="Networks")
+    DENSE2_SIZE: int = setting(128, "Units in the second hidden layer.", low=1, high=8192, fixed=True)
+    FINAL_LAYER_INIT: float = setting(0.003, "Last layers start uniform in plus or minus this.", low=0, high=10)
+    NORMALISE_OBSERVATIONS: bool = setting(True, "Standardise observations by running statistics.", fixed=True)
+    BATCH_SIZE: int = setting(128, "Steps in one gradient step.", low=1, high=65_536, algos=("D4PG", "PPO"))
+    ACTOR_LEARNING_RATE: float = setting(1e-3, "Adam's rate for the actor.", above=0)
+    CRITIC_LEARNING_RATE: float = setting(1e-3, "Adam's rate for the critic.", above=0)
+    LEARNING_RATE_END: float = setting(
+        0.1, "Both rates fall linearly to this fraction over the budget.", low=0, high=1)
+    WARMUP_STEPS: int = setting(2000, "Steps of random actions before learning starts.", low=0)
+    PRINT_SUMMARY: bool = setting(False, "Print the networks' layers at the start.")
+
+    ENV_STEPS_PER_UPDATE: float = setting(
+        4.0, "The replay ratio that the limiter holds.", low=0.001, high=100_000, algos=_D4PG, heading="D4PG")
+    REPLAY_MEM_SIZE: int | None = setting(
+        None, "Steps in the replay. None: 1,000,000, or as many as fit in a quarter of the memory.",
+        low=1, algos=("D4PG", "ACER"), fixed=True)
+    N_STEP_RETURNS: int = setting(5, "Rewards summed before bootstrapping.", low=1, high=500, algos=_D4PG, fixed=True)
+    NUM_ATOMS: int = setting(51, "Points in the critic's distribution.", low=2, high=2001, algos=_D4PG, fixed=True)
+    V_MIN: float | None = setting(
+        None, "The lowest return that the critic can hold. None: found automatically.", algos=_D4PG, fixed=True)
+    V_MAX: float | None = setting(
+        None, "The highest return that the critic can hold. None: found automatically.", algos=_D4PG, fixed=True)
+    REWARD_SCALE: float | None = setting(
+        None, "V_MIN and V_MAX apply to rewards times this. None: 1. An automatic range needs no scale.",
+        above=0, algos=_D4PG, fixed=True)
+    PRIORITY_ALPHA: float = setting(
+        0.3, "How strongly priorities count. 0 is uniform replay.", low=0, high=1, algos=_D4PG, fixed=True)
+    PRIORITY_BETA_START: float = setting(
+        0.4, "The importance weights' exponent at the start.", low=0, high=1, algos=_D4PG)
+    PRIORITY_BETA_END: float = setting(1.0, "The same at the end of the budget.", low=0, high=1, algos=_D4PG)
+    PRIORITY_EPSILON: float = setting(1e-3, "Added to every priority.", above=0, algos=_D4PG)
+    NOISE_SCALE: float = setting(
+        0.2, "Gaussian exploration, relative to half the action range.", low=0, high=10, algos=_D4PG)
+    NOISE_SPREAD: float = setting(
+        2.0, "Agents' scales range from NOISE_SCALE divided by this to NOISE_SCALE times this.",
+        low=1, high=100, algos=_D4PG)
+    NOISE_CORRELATION: float = setting(
+        0.9, "Half of the noise has this correlation from step to step.", low=0, below=1, algos=_D4PG)
+    NOISE_DECAY: float = setting(
+        0.9999, "Multiplies the noise after each episode of an agent.", above=0, high=1, algos=_D4PG)
+    NOISE_FLOOR: float = setting(0.25, "The noise decays no further than this fraction.", low=0, high=1, algos=_D4PG)
+    UPDATE_AGENT_EP: int | None = setting(
+        None, "Agents take new weights after this many episodes. None: as soon as there are any.",
+        low=1, algos=_D4PG)
+    TAU: float = setting(0.01, "How far target networks move at each update.", above=0, high=1, algos=_D4PG)
+    ACTOR_DELAY: int = setting(2, "Critic updates per actor update.", low=1, high=1000, algos=_D4PG)
+    USE_TARGET_ACTOR: bool = setting(False, "Bootstrap with the target actor's action.", algos=_D4PG)
+    AVERAGE_POLICY: bool = setting(
+        True, "Evaluate and save the target actor, an average of recent actors.", algos=_D4PG)
+    SATURATION_PENALTY: float = setting(
+        0.01, "On the actor's squared output before tanh, which keeps it able to learn.", low=0, algos=_D4PG)
+    CRITIC_L2_LAMBDA: float = setting(0.0, "L2 penalty on the critic's weights.", low=0, algos=_D4PG)
+    USE_LAYER_NORM: bool = setting(True, "Layer normalisation in the critic.", algos=_D4PG, fixed=True)
+    USE_BATCH_NORM: bool = setting(
+        False, "Batch normalisation in both networks, in place of layer normalisation.", algos=_D4PG, fixed=True)
+
+    ROLLOUT_STEPS: int = setting(
+        2048, "Steps per update: from all agents together for PPO, from one agent for A3C and ACER.",
+        low=1, high=1_000_000, algos=_STOCHASTIC, heading="PPO, A3C and ACER")
+    ENTROPY_BONUS: float = setting(0.01, "The weight of the policy's entropy.", low=0, algos=_STOCHASTIC)
+    MAX_GRAD_NORM: float = setting(0.5, "Gradients are scaled down to this norm.", above=0, algos=_STOCHASTIC)
+    GAE_LAMBDA: float = setting(
+        0.95, "Advantage estimation: 0 is one-step, 1 is the whole rollout.", low=0, high=1, algos=("PPO", "A3C"))
+    NUM_EPOCHS: int = setting(10, "Passes over each rollout.", low=1, high=1000, algos=_PPO)
+    PPO_OBJECTIVE: str = setting(
+        "clip", "Clip the ratio, or add an adaptive KL penalty.", choices=("clip", "kl"), algos=_PPO)
+    CLIP_RANGE: float = setting(0.2, "How far the ratio may leave 1.", above=0, algos=_PPO)
+    KL_TARGET: float = setting(0.01, "The KL divergence per update that the penalty aims for.", above=0, algos=_PPO)
+    KL_BAND: float = setting(1.5, "The penalty adapts when KL is off target by this factor.", low=1, algos=_PPO)
+    KL_MULTIPLIER: float = setting(2.0, "The factor by which it adapts.", low=1, algos=_PPO)
+    KL_STOP: float = setting(4.0, "With the penalty, epochs stop at this many times KL_TARGET.", above=0, algos=_PPO)
+    RECURRENT: bool = setting(False, "Give the policy an LSTM. PPO only.", fixed=True)
+    LSTM_SIZE: int = setting(64, "Units in the LSTM.", low=1, high=4096, algos=_PPO, fixed=True)
+    SEQUENCE_LENGTH: int = setting(
+        16, "Steps in a training sequence, for an LSTM and for ACER's replay.",
+        low=1, high=512, algos=("PPO", "ACER"), fixed=True)
+    REPLAY_RATIO: float = setting(
+        4.0, "Replayed batches per fresh one. 0 is on-policy only.", low=0, high=64, algos=_ACER)
+    REPLAY_START: int = setting(2000, "Steps in the replay before it is used.", low=0, algos=_ACER)
+    IMPORTANCE_CLIP: float = setting(10.0, "Where importance weights are truncated.", above=0, algos=_ACER)
+    TRUST_REGION: float | None = setting(
+        1.0, "The bound on a step's linearised KL from the average policy. None: no bound.", above=0, algos=_ACER)
+    AVERAGE_DECAY: float = setting(0.99, "The decay of the average policy.", low=0, below=1, algos=_ACER)
+
+    # `resolve` has filled these in.
+    @property
+    def agents(self) -> int:
+        return self.NUM_AGENTS or 1
+
+    @property
+    def envs_per_agent(self) -> int:
+        return self.ENVS_PER_AGENT or 1
+
+
+@dataclass(frozen=True)
+class PlaySettings:
+    ENV: Any = setting(None, "Whose runs to look in, and what to play on. None: as in training.", heading="Which policy")
+    ALGO: str | None = setting(
+        None, 'A run such as "D4PG_2", or "D4PG" for its newest. None: as in training, else the newest of any.')
+    CKPT: int | str = setting("best", '"best", "last" or an update count.')
+    RUN_DIR: str | None = setting(None, "A run's folder, in place of ENV and ALGO.")
+    ACTOR_MODEL_DIR: str | None = setting(None, "A policy file, in place of all the above.")
+    CRITIC_MODEL_DIR: str | None = setting(None, "Take the critic from this policy file.")
+
+    ENV_KWARGS: dict = setting({}, "Overrides the arguments that the policy was evaluated with.", heading="Playing")
+    NUM_EPS_PLAY: int = setting(1, "Episodes to play.", low=1, high=100_000)
+    MAX_EP_LENGTH: int | None = setting(None, "Steps after which an episode is cut. None: as in training.", low=1)
+    RANDOM_SEED: int = setting(0, "The first episode's seed; the others count up from it.", low=0, high=2**31)
+    ACTION_MODE: str = setting("greedy", "How actions are chosen.", choices=("greedy", "sample", "epsilon-greedy"))
+    EPSILON: float = setting(0.05, 'The share of random actions under "epsilon-greedy".', low=0, high=1)
+    STEP_BY_STEP: bool = setting(False, "Accept or override each action from the keyboard.")
+    DELAY: float = setting(0.0, "Seconds to wait after each step.", low=0, high=3600)
+
+    RECORD_DIR: str | None = setting(
+        IN_RUN_DIR, "Where recordings go, if not in the run's videos/. None: no video.", heading="Output")
+    RECORD_FORMAT: str = setting("gif", "The video's format.", choices=("gif", "mp4"))
+    SHOW_CRITIC: bool = setting(False, "Draw D4PG's return distribution beside each frame.")
+    RENDER: bool = setting(False, "Show a live window.")
+    PRINT_STEPS: bool = setting(False, "Print each step's value, action and probabilities.")
+    RECORD_CSV: bool = setting(False, "Write each step's observation, action and reward to a CSV file.")
+    SNAPSHOT_STEP: int | None = setting(None, "Save the stacked frames that the policy sees at this step.", low=0)
+# fmt: on

@@ -1,0 +1,1 @@
+"""The one boundary between a simulator and everything else. Private."""

@@ -1,0 +1,23 @@
+"""The ways in which a command ends badly."""
+
+
+class Refusal(ValueError):
+    """The settings, the environment or a file cannot be used. The message gives the cause and the remedy."""
+
+
+class RunFailed(RuntimeError):
+    """The work started and could not go on. What could be saved is saved."""
+
+
+class Diverged(RunFailed):
+    """The learner's numbers are not finite, so its state must not be saved."""
+
+    def __init__(self, sign: str) -> None:
+        super().__init__(
+            f"The learner diverged ({sign}). Earlier checkpoints are untouched: "
+            "lower the learning rates, and continue with RESUME=True."
+        )
+
+
+def missing_extra(purpose: str, extra: str) -> Refusal:
+    return Refusal(f'{purpose} needs the {extra!r} extra. In the d4pg checkout, run:\n  pip install ".[{extra}]"')

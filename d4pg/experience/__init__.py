@@ -1,0 +1,1 @@
+"""Packing, storing and summarising experience, in NumPy. Private."""

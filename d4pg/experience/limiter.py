@@ -1,0 +1,44 @@
+"""Keeping agents and learner in step."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How an algorithm wants collecting and learning to alternate."""
+
+    steps_per_update: float
+    job_steps: int
+    lead: float  # steps by which agents may run ahead of the learner
+    updates_per_call: int = 1
+    queued_jobs: int = 1  # at 2, an agent has its next job while the learner is busy
+    off_policy: bool = False  # any steps will do: the warm-up's, and those of a job cut short
+    episodes_per_weights: int | None = None
+
+
+class Limiter:
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
+        self.credit = 0.0  # steps that have arrived, and that no update has yet been made for
+
+    def may_collect(self, steps_under_way: int) -> bool:
+        return self.credit + steps_under_way < self._pace.lead
+
+    def updates_due(self, more_to_come: bool) -> int:
+        """Waits for a full call's worth, unless collecting is over."""
+        pace = self._pace
+        earned = self.credit / pace.steps_per_update
+        due = math.floor(earned + 1e-6) if more_to_come or pace.off_policy else math.ceil(earned - 1e-6)
+        return pace.updates_per_call if due >= pace.updates_per_call else (0 if more_to_come else max(0, due))
+
+    def collected(self, steps: int, at_random: bool) -> None:
+        if self._pace.off_policy or not at_random:
+            self.credit += steps
+
+    def updated(self, count: int) -> None:
+        self.credit = max(0.0, self.credit - count * self._pace.steps_per_update)
+
+    def resume(self, credit: float) -> None:
+        """On-policy steps that were waiting for an update are not in a checkpoint, so they earn nothing."""
+        self.credit = credit if self._pace.off_policy else 0.0

@@ -1,0 +1,153 @@
+"""Writing files so that a crash leaves the old one or the new one, and the archive that holds our arrays."""
+
+import contextlib
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from d4pg.errors import Refusal
+
+PARTIAL_SUFFIX = ".d4pg-partial"
+_HEADER = "header"
+_MAX_EXPANSION = 100  # of an archive's size on disk; ours are not compressed at all
+
+
+class Damaged(Refusal):
+    """A stored file is truncated, corrupt or of another kind."""
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Yields a file that takes the place of `path` once it is whole and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # not every system can open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+
+def write_archive(path: Path, header: dict[str, Any], arrays: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Writes an .npz of a JSON header and arrays. They are taken one at a time, so they need not all exist."""
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        _add(archive, _HEADER, np.frombuffer(json.dumps(header).encode(), np.uint8))
+        for name, array in arrays:
+            _add(archive, name, array)
+
+
+def _add(archive: zipfile.ZipFile, name: str, array: np.ndarray) -> None:
+    # A ZipInfo carries no clock time, so equal contents give equal files.
+    with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+        np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+
+class Archive:
+    """A checked archive of one kind. Arrays are read when asked for."""
+
+    def __init__(self, path: Path, kind: str, newest_version: int) -> None:
+        self.path, self._kind = path, kind
+        with self.reading():
+            self._zip = zipfile.ZipFile(path)
+            if sum(member.file_size for member in self._zip.infolist()) > _MAX_EXPANSION * path.stat().st_size:
+                raise ValueError("it unpacks to an implausible size")
+            if self._zip.testzip() is not None:
+                raise ValueError("a checksum is wrong")
+            self.header: dict[str, Any] = json.loads(self[_HEADER].tobytes())
+            if self.header["format"] != kind:
+                raise ValueError(f"it holds a {self.header['format']}")
+            if self.header["format_version"] > newest_version:
+                raise Refusal(
+                    f"{path} has format version {self.header['format_version']}, and this d4pg reads up to "
+                    f"{newest_version}. Upgrade d4pg."
+                )
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        with self.reading(), self._zip.open(f"{name}.npy") as member:
+            return np.lib.format.read_array(member, allow_pickle=False)
+
+    def __enter__(self) -> "Archive":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._zip.close()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turns whatever a bad file raises into one message."""
+        try:
+            yield
+        except Refusal:
+            raise
+        except (
+            *(OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError, MemoryError),
+            *(LookupError, TypeError, ValueError),
+        ) as error:
+            raise Damaged(
+                f"{self.path} is not a whole d4pg {self._kind} ({error}). Copy it again, or use another."
+            ) from None
+
+
+def to_json(value: Any) -> Any:
+    """`value` as plain JSON. Tuples and arrays are tagged so that they return; other objects leave a mark."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, os.PathLike):
+        return {"__path__": os.fspath(value)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"__array__": value.tolist(), "dtype": value.dtype.name}
+    if isinstance(value, list):
+        return [to_json(item) for item in value]
+    if type(value) is tuple:
+        return {"__tuple__": [to_json(item) for item in value]}
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: to_json(item) for key, item in value.items()}
+    return {"__object__": type(value).__name__}
+
+
+def from_json(value: Any) -> Any:
+    """The reverse of `to_json`."""
+    if isinstance(value, list):
+        return [from_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "__object__" in value:
+        raise Refusal(
+            f"The run's ENV_KWARGS held a {value['__object__']}, which a file cannot store. Give ENV_KWARGS again."
+        )
+    if "__path__" in value:
+        return Path(value["__path__"])
+    if "__array__" in value:
+        return np.array(value["__array__"], value["dtype"])
+    if "__tuple__" in value:
+        return tuple(from_json(value["__tuple__"]))
+    return {key: from_json(item) for key, item in value.items()}

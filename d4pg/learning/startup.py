@@ -1,0 +1,78 @@
+"""Loading TensorFlow quickly and quietly. Nothing else in this package is imported before `start` has run."""
+
+import contextlib
+import gc
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+
+# Keras imports these if they are installed, for features that we do not use. They take over a second.
+OPTIONAL_IMPORTS = ("scipy", "matplotlib", "pandas", "jax", "torch", "IPython", "sklearn")
+
+
+def start(threads: int, use_gpu: bool = True, without: Sequence[str] = ()) -> None:
+    """`without` hides modules from Keras for good, so it suits only a process that is ours alone."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    with _hidden(without), _no_garbage_collection(), _standard_error_held():
+        import keras
+        import tensorflow as tf
+
+        # These are fixed once TensorFlow has run anything, as in a script's second run.
+        with contextlib.suppress(RuntimeError):
+            tf.config.threading.set_intra_op_parallelism_threads(threads)
+            tf.config.threading.set_inter_op_parallelism_threads(1)
+        with contextlib.suppress(RuntimeError):
+            if not use_gpu:
+                tf.config.set_visible_devices([], "GPU")
+            for gpu in tf.config.get_visible_devices("GPU"):
+                tf.config.experimental.set_memory_growth(gpu, True)
+        tf.get_logger().setLevel("ERROR")
+        tf.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.zeros(1))  # XLA greets on first use
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError("Keras was imported with another backend. Set KERAS_BACKEND=tensorflow.")
+
+
+@contextlib.contextmanager
+def _hidden(names: Sequence[str]) -> Iterator[None]:
+    absent = [name for name in names if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]  # None makes an import fail
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The import makes a million lasting objects, which the collector would walk again and again."""
+    was_on = gc.isenabled() and "tensorflow" not in sys.modules
+    if was_on:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.freeze()
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _standard_error_held() -> Iterator[None]:
+    """TensorFlow's native code writes before its log level applies. That is shown only if loading fails."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception:
+            held.seek(0)
+            os.write(original, held.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)

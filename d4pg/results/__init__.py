@@ -1,0 +1,1 @@
+"""The commands that check, score, plot and export. Private."""

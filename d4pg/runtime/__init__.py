@@ -1,0 +1,1 @@
+"""Starting and supervising workers. Knows nothing of reinforcement learning. Private."""

@@ -1,0 +1,50 @@
+"""Workers inside the main process, taking turns: for a debugger."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from d4pg.runtime.contract import Beat, Message, Ready, Worker, perform
+
+
+class InlineLink:
+    def __init__(self, worker: Worker) -> None:
+        self._worker: Worker | None = worker
+        self._work: deque[Iterator[Message]] = deque([iter([Ready()])])
+
+    def send(self, job: Any, shared: Any) -> None:
+        assert self._worker is not None
+        self._work.append(perform(self._worker, job, shared))
+
+    def advance(self) -> Message | None:
+        if not self._work:
+            return None
+        message = next(self._work[0])
+        if not isinstance(message, Beat):
+            self._work.popleft()
+        return message
+
+    def kill(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            with contextlib.suppress(Exception):  # it may be the very thing that broke
+                worker.close()
+
+
+class InlineLauncher:
+    start_seconds = float("inf")
+
+    def start(self, make_worker: Callable[[], Worker]) -> InlineLink:
+        return InlineLink(make_worker())
+
+    def receive(self, links: Sequence[InlineLink], timeout: float) -> list[tuple[InlineLink, Message]]:
+        messages = [(link, message) for link in links if (message := link.advance())]
+        if not messages:
+            time.sleep(timeout)
+        return messages
+
+    def close(self, links: Sequence[InlineLink]) -> None:
+        for link in links:
+            link.kill()

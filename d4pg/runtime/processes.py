@@ -1,0 +1,203 @@
+"""Workers as spawned processes on this machine."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.resource_tracker
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from d4pg.runtime.channel import Channel
+from d4pg.runtime.contract import Fault, Message, Ready, Worker, perform
+
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
+)
+
+_UNGUARDED_STATUS = 86
+_UNGUARDED = (
+    "Your script calls d4pg.train() as it is imported, and each worker process imports it. Put the call under:\n"
+    '  if __name__ == "__main__":'
+)
+_STALL_SECONDS = 0.05
+_CLOSING_SECONDS = 1.0
+_SOCKET_BYTES = 4_000_000  # asked for; the system may give less
+_PR_SET_PDEATHSIG = 1
+
+
+def leave_if_imported_by_worker() -> None:
+    """A script without a main guard starts a run again in each worker. The launcher explains this exit."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        os._exit(_UNGUARDED_STATUS)
+
+
+class ProcessLink:
+    def __init__(self, make_worker: Callable[[], Worker]) -> None:
+        ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            with contextlib.suppress(OSError):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+        ours.settimeout(_STALL_SECONDS)
+        self.channel = Channel(ours)
+        # Not a daemon, which could not start a simulator's own processes.
+        self.process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, os.getpid()))
+        with theirs, _spawning():
+            self.process.start()
+        self._shared: Any = None
+        self._killed = False
+        self.post(make_worker)
+
+    def fileno(self) -> int:
+        return self.channel.fileno()
+
+    def send(self, job: Any, shared: Any) -> None:
+        self.post((job,) if shared is self._shared else (job, shared))
+        self._shared = shared
+
+    def post(self, message: Any) -> None:
+        with contextlib.suppress(OSError):  # a dead worker shows when we next read
+            self.channel.send(message)
+
+    def read(self) -> Message | None:
+        try:
+            message = self.channel.receive()
+        except (EOFError, OSError):
+            return self.death()
+        if isinstance(message, Fault):  # it is closing its simulators, which may hold ports or licences
+            self.process.join(_CLOSING_SECONDS)
+        return message
+
+    def death(self) -> Fault:
+        self.process.join(_CLOSING_SECONDS)
+        status = self.process.exitcode
+        if status == _UNGUARDED_STATUS:
+            return Fault(_UNGUARDED, refusal=True)
+        if status is not None and status < 0:
+            return Fault(f"was killed by signal {-status} ({signal.strsignal(-status)})")
+        return Fault(f"exited with status {status}")
+
+    def kill(self) -> None:
+        if self._killed:
+            return
+        self._killed = True
+        assert self.process.pid is not None
+        with contextlib.suppress(OSError, AttributeError):  # with whatever the simulator started
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+        self.channel.socket.close()
+
+
+class ProcessLauncher:
+    start_seconds = 120.0
+
+    def __init__(self) -> None:
+        self._last_roll_call = 0.0
+
+    def start(self, make_worker: Callable[[], Worker]) -> ProcessLink:
+        return ProcessLink(make_worker)
+
+    def receive(self, links: Sequence[ProcessLink], timeout: float) -> list[tuple[ProcessLink, Message]]:
+        for link in links:
+            with contextlib.suppress(OSError):
+                link.channel.flush()
+        messages: list[tuple[ProcessLink, Message]] = []
+        listening: list[Any] = list(links)
+        # Only those that had something to say may have more.
+        while listening := multiprocessing.connection.wait(listening, timeout):
+            heard = [(link, message) for link in listening if (message := link.read())]
+            messages += heard
+            listening, timeout = [link for link, message in heard if not isinstance(message, Fault)], 0
+        if time.monotonic() - self._last_roll_call > 1:
+            # A dead worker's socket stays open if a process that it forked holds it.
+            self._last_roll_call = time.monotonic()
+            messages += [(link, link.death()) for link in links if not link.process.is_alive()]
+        return messages
+
+    def close(self, links: Sequence[ProcessLink]) -> None:
+        for link in links:
+            link.post(())
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for link in links:
+            link.process.join(max(0, deadline - time.monotonic()))
+            link.kill()
+
+
+@contextlib.contextmanager
+def _spawning() -> Iterator[None]:
+    """Arranges what a new process inherits."""
+    added = {name: value for name, value in ONE_THREAD.items() if name not in os.environ}
+    os.environ.update(added)
+    main = vars(sys.modules["__main__"])
+    # A script that came on standard input has a name, but no file for the worker to import.
+    hidden = {"__file__": main.pop("__file__")} if not os.path.exists(main.get("__file__") or ".") else {}
+    if masking := hasattr(signal, "pthread_sigmask"):
+        multiprocessing.resource_tracker.ensure_running()  # it would undo the mask
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        if masking:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        main.update(hidden)
+        for name in added:
+            del os.environ[name]
+
+
+def _serve(connection: socket.socket, parent: int) -> None:
+    _detach(parent)
+    channel, inbox, closing = Channel(connection), queue.SimpleQueue[tuple](), threading.Event()
+    with contextlib.suppress(EOFError, OSError):
+        worker = channel.receive()()
+        threading.Thread(target=_listen, args=(channel, inbox, closing), daemon=True).start()
+        channel.send(Ready())
+        _work(worker, channel, inbox, closing)
+        with contextlib.suppress(Exception):  # it may be the very thing that broke
+            worker.close()
+
+
+def _work(worker: Worker, channel: Channel, inbox: queue.SimpleQueue, closing: threading.Event) -> None:
+    shared = None
+    while order := inbox.get():
+        shared = order[1] if len(order) > 1 else shared
+        for message in perform(worker, order[0], shared):
+            if closing.is_set():
+                return
+            channel.send(message)
+            if isinstance(message, Fault):
+                return
+
+
+def _listen(channel: Channel, inbox: queue.SimpleQueue, closing: threading.Event) -> None:
+    """Reads while the worker works, so that neither side can wait on the other to finish writing."""
+    try:
+        while order := channel.receive():
+            inbox.put(order)
+    except (EOFError, OSError):  # the main process has died
+        os._exit(1)
+    closing.set()
+    inbox.put(())
+
+
+def _detach(parent: int) -> None:
+    """Leaves Ctrl-C and standard output to the main process, and dies with it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+    if sys.platform == "linux":  # this reaches even a simulator stuck in native code
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    sys.setswitchinterval(0.001)  # or a large message waits on the working thread, piece by piece

@@ -1,0 +1,133 @@
+"""Keeps a set of named workers alive."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from d4pg.console import warn
+from d4pg.errors import Refusal, RunFailed
+from d4pg.runtime.contract import BEAT_SECONDS, Beat, Done, Fault, Launcher, Link, Ready, Worker
+
+_MOST_STRIKES = 5
+# Time in which we were not listening, because we were busy or suspended, says little about a worker.
+_LONGEST_COUNTED_GAP = 2.0
+
+# Given how many workers have had the place before, returns what makes the next. That must pickle.
+Recipe = Callable[[int], Callable[[], Worker]]
+
+
+@dataclass
+class Finished:
+    name: str
+    job: Any
+    result: Any
+
+
+@dataclass
+class Lost:
+    """A worker was replaced, and these jobs will not be done."""
+
+    name: str
+    jobs: list[Any]
+
+
+@dataclass
+class _Place:
+    link: Link
+    ready: bool = False
+    jobs: deque = field(default_factory=deque)
+    silence: float = 0.0
+    extra_seconds: float = 0.0
+    replacements: int = 0
+    strikes: int = 0
+
+
+class Supervisor:
+    def __init__(self, launcher: Launcher, recipes: dict[str, Recipe], timeout: float) -> None:
+        self._launcher, self._recipes, self._timeout = launcher, recipes, timeout
+        self._places: dict[str, _Place] = {}
+        self._last_poll = time.monotonic()
+        self.restarts = 0
+
+    def __enter__(self) -> "Supervisor":
+        try:
+            for name, recipe in self._recipes.items():
+                self._places[name] = _Place(self._launcher.start(recipe(0)))
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._launcher.close([place.link for place in self._places.values()])
+
+    def has_room(self, name: str, queue_length: int = 1) -> bool:
+        place = self._places[name]
+        return place.ready and len(place.jobs) < queue_length
+
+    def send(self, name: str, job: Any, shared: Any = None) -> None:
+        place = self._places[name]
+        place.jobs.append(job)
+        place.link.send(job, shared)
+
+    def ask(self, jobs: dict[str, Any], give_up: Callable[[], Any] = bool) -> dict[str, Any] | None:
+        """Has each named worker do one job, again if it fails. None if `give_up` came true first."""
+        results: dict[str, Any] = {}
+        while len(results) < len(jobs):
+            if give_up():
+                return None
+            for name in jobs.keys() - results.keys():
+                if self.has_room(name):
+                    self.send(name, jobs[name])
+            results |= {event.name: event.result for event in self.poll(0.05) if isinstance(event, Finished)}
+        return results
+
+    def forgive(self, name: str) -> None:
+        """The worker has done enough good work that its next fault is a new one, not the last one recurring."""
+        self._places[name].strikes = 0
+
+    def poll(self, timeout: float) -> list[Finished | Lost]:
+        names = {place.link: name for name, place in self._places.items()}
+        messages = self._launcher.receive(list(names), timeout)
+        self._count_silence()
+        events: list[Finished | Lost] = []
+        for link, message in messages:
+            name, place = names[link], self._places[names[link]]
+            if place.link is not link:
+                continue
+            place.silence, place.extra_seconds = 0.0, message.extra_seconds if isinstance(message, Beat) else 0.0
+            if isinstance(message, Ready):
+                place.ready = True
+            elif isinstance(message, Done):
+                events.append(Finished(name, place.jobs.popleft(), message.result))
+            elif isinstance(message, Fault):
+                if message.refusal:
+                    raise Refusal(message.reason)
+                events.append(self._replace(name, message.reason))
+        for name, place in self._places.items():
+            if place.silence > self._patience(place):
+                events.append(self._replace(name, f"hung: no progress for {place.silence:.0f} s (see AGENT_TIMEOUT)"))
+        return events
+
+    def _count_silence(self) -> None:
+        now = time.monotonic()
+        gap, self._last_poll = min(now - self._last_poll, _LONGEST_COUNTED_GAP), now
+        for place in self._places.values():
+            if place.jobs or not place.ready:
+                place.silence += gap
+
+    def _patience(self, place: _Place) -> float:
+        return self._timeout + BEAT_SECONDS + (place.extra_seconds if place.ready else self._launcher.start_seconds)
+
+    def _replace(self, name: str, reason: str) -> Lost:
+        old = self._places[name]
+        old.link.kill()
+        if old.strikes + 1 >= _MOST_STRIKES:
+            raise RunFailed(f"The same worker failed {_MOST_STRIKES} times in a row. The last time, {name} {reason}")
+        warn(f"Replacing {name}, which {reason}")
+        self.restarts += 1
+        link = self._launcher.start(self._recipes[name](old.replacements + 1))
+        self._places[name] = _Place(link, replacements=old.replacements + 1, strikes=old.strikes + 1)
+        return Lost(name, list(old.jobs))

@@ -1,0 +1,1 @@
+"""The main process of a run: its loop and its files. Private."""

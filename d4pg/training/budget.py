@@ -1,0 +1,52 @@
+"""How far a run has come, and how far it may go."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from d4pg.config.settings import Settings
+
+
+@dataclass
+class Counters:
+    """Totals across resumes."""
+
+    env_steps: int = 0
+    updates: int = 0
+    episodes: int = 0
+    agent_restarts: int = 0
+    seconds: float = 0.0
+    launches: int = 0
+
+
+class Budget:
+    def __init__(self, settings: Settings, counters: Counters, started: float) -> None:
+        """`started` is when this launch began, by time.monotonic()."""
+        self._settings, self._counters = settings, counters
+        self._origin = started - counters.seconds
+
+    def tick(self) -> float:
+        self._counters.seconds = time.monotonic() - self._origin
+        return self._counters.seconds
+
+    def catch_up(self, seconds: float) -> None:
+        """Keeps the clock from running backwards past a time that an earlier launch has logged."""
+        self._origin -= max(0.0, seconds - self.tick())
+
+    def steps_left(self) -> float:
+        return (self._settings.MAX_ENV_STEPS or math.inf) - self._counters.env_steps
+
+    def updates_left(self) -> float:
+        return (self._settings.NUM_STEPS_TRAIN or math.inf) - self._counters.updates
+
+    def out_of_time(self) -> bool:
+        return self.tick() >= (self._settings.MAX_SECONDS or math.inf)
+
+    def progress(self) -> float:
+        """The share spent of the limit that is nearest."""
+        s, counters = self._settings, self._counters
+        limits = [(counters.env_steps, s.MAX_ENV_STEPS), (counters.updates, s.NUM_STEPS_TRAIN)]
+        shares = [spent / limit for spent, limit in limits if limit]
+        if s.MAX_SECONDS and not (s.REPRODUCIBLE and shares):
+            shares.append(counters.seconds / s.MAX_SECONDS)
+        return min(1.0, max(shares))

@@ -1,0 +1,144 @@
+"""When policies are scored, and what follows from a score."""
+
+import contextlib
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d4pg.acting.policy import StoredPolicy
+from d4pg.config.settings import Settings
+from d4pg.console import warn
+from d4pg.errors import Refusal
+from d4pg.records import Episode, Evaluate, Scores
+from d4pg.runtime.supervisor import Supervisor
+from d4pg.tables import Row
+from d4pg.training.budget import Counters
+from d4pg.training.logs import Logs, summarise
+from d4pg.training.workers import EVALUATOR, episodes_side_by_side
+
+_SHORTEST_GAP = 0.5  # seconds between evaluations, at the start of a run
+_LONGEST_BACKLOG = 200
+
+
+@dataclass
+class _Pending:
+    policy: StoredPolicy
+    row: Row
+    seeds: list[int]  # not yet sent
+    episodes: list[Episode] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+class Evaluations:
+    def __init__(
+        self,
+        settings: Settings,
+        supervisor: Supervisor,
+        counters: Counters,
+        logs: Logs,
+        best_file: Path,
+        on_evaluation: Callable[[Row], Any] | None,
+    ) -> None:
+        self._settings, self._supervisor, self._counters, self._logs = settings, supervisor, counters, logs
+        self._best_file, self._on_evaluation = best_file, on_evaluation
+        self._rng = np.random.default_rng([settings.RANDOM_SEED, counters.launches, 1])
+        self._pending: deque[_Pending] = deque()
+        self._not_before = 0.0
+        self._requested = (-1, -1)  # the steps and updates of the latest policy
+        if last := logs.evaluations.last:
+            self._requested = (last["env_steps"], last["updates"])
+        self._last_mark = counters.env_steps
+        self._warned = False
+        self.best: float | None = None
+        with contextlib.suppress(Refusal, KeyError):
+            self.best = StoredPolicy.read(best_file).origin["mean_return"]
+        self.verdict: str | None = None  # a status with which the run should end
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._pending)
+
+    def consider(self, policy: Callable[[], StoredPolicy]) -> None:
+        """Asks for a score if one is due. The budget's last step is left to the final policy."""
+        steps, updates, every = self._counters.env_steps, self._counters.updates, self._settings.EVAL_EVERY
+        end = self._settings.MAX_ENV_STEPS or np.inf
+        if every is None:
+            fresh = end > steps > self._requested[0] and updates > max(0, self._requested[1])
+            if fresh and not self._pending and time.monotonic() >= self._not_before:
+                self._request(policy(), steps)
+            return
+        while (mark := (self._last_mark // every + 1) * every) <= steps and mark < end:
+            self._last_mark = mark
+            if len(self._pending) < _LONGEST_BACKLOG:
+                self._request(policy(), mark)
+            elif not self._warned:
+                self._warned = True
+                warn(
+                    "The evaluator cannot keep up, and skips some evaluations. Raise EVAL_EVERY or lower NUM_EPS_EVAL."
+                )
+
+    def request_final(self, policy: StoredPolicy) -> None:
+        if self.verdict is not None or self._settings.EVAL_EVERY is None:
+            # Only the one under way is still wanted.
+            self._pending = deque(list(self._pending)[:1])
+            if self._pending:
+                self._requested = (self._pending[0].row["env_steps"], self._pending[0].row["updates"])
+            elif last := self._logs.evaluations.last:
+                self._requested = (last["env_steps"], last["updates"])
+        if self._requested != (self._counters.env_steps, self._counters.updates):
+            self._request(policy, self._counters.env_steps)
+
+    def hand_out(self) -> None:
+        while self._pending and self._pending[0].seeds and self._supervisor.has_room(EVALUATOR, 4):
+            pending, count = self._pending[0], episodes_side_by_side(self._settings)
+            seeds, pending.seeds = pending.seeds[:count], pending.seeds[count:]
+            self._supervisor.send(EVALUATOR, Evaluate(tuple(seeds)), pending.policy.network)
+
+    def received(self, scores: Scores) -> None:
+        self._supervisor.forgive(EVALUATOR)
+        self._logs.add_warnings(scores.warnings)
+        pending = self._pending[0]
+        pending.seconds += scores.seconds
+        whole = [episode for episode in scores.episodes if episode.ending != "non_finite"]
+        pending.episodes += whole
+        pending.seeds += self._seeds(len(scores.episodes) - len(whole))
+        if len(pending.episodes) == self._settings.NUM_EPS_EVAL:
+            self._conclude(self._pending.popleft())
+
+    def lost(self, jobs: list[Evaluate]) -> None:
+        if jobs:
+            self._pending[0].seeds += self._seeds(sum(len(job.seeds) for job in jobs))
+
+    def _seeds(self, count: int) -> list[int]:
+        """Clear of the small numbers that people choose, so that their scores are on fresh episodes."""
+        return self._rng.integers(2**24, 2**31, count).tolist()
+
+    def _request(self, policy: StoredPolicy, env_steps: int) -> None:
+        counters = self._counters
+        self._requested = (env_steps, counters.updates)
+        row = {"seconds": round(counters.seconds, 3), "env_steps": env_steps, "updates": counters.updates}
+        self._pending.append(_Pending(policy, row, self._seeds(self._settings.NUM_EPS_EVAL)))
+
+    def _conclude(self, pending: _Pending) -> None:
+        s, means = self._settings, summarise(pending.episodes)
+        score, spread = means.pop("return"), float(np.std([episode.total_reward for episode in pending.episodes]))
+        row = {**pending.row, "mean_return": score, "std_return": spread, **means}
+        if self.best is None or score >= self.best:
+            origin = {**pending.policy.origin, "mean_return": score}
+            dataclasses.replace(pending.policy, origin=origin).write(self._best_file)
+            self.best = score
+        self._logs.add_evaluation(row)
+        gap = max(_SHORTEST_GAP, self._counters.seconds / 200)
+        self._not_before = time.monotonic() + max(pending.seconds / s.EVAL_CPU_SHARE, gap) - pending.seconds
+        if s.TARGET_RETURN is not None and score >= s.TARGET_RETURN:
+            self.verdict = self.verdict or "target_reached"
+        if self._on_evaluation is not None:
+            answer = self._on_evaluation(dict(row))
+            if isinstance(answer, bool | np.bool_) and not answer:
+                self.verdict = self.verdict or "interrupted"

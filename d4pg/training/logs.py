@@ -1,0 +1,116 @@
+"""What a run shows and writes down as it goes: the progress bar, TensorBoard and the CSV files."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from d4pg.console import progress_bar, say, warn
+from d4pg.records import Episode
+from d4pg.tables import Row, Table
+from d4pg.training.budget import Counters
+from d4pg.training.events import EventLog
+from d4pg.training.run_folder import RunFolder
+
+_EVENT_SECONDS = (1.0, 30.0)  # at the start, and in a long run
+_PLAIN_LINE_SECONDS = 10.0
+_WARNINGS_IN_FULL = 10
+_EVALUATION_COLUMNS = ("seconds", "env_steps", "updates", "mean_return", "std_return")
+_EPISODE_COLUMNS = ("env_steps", "agent", "steps", "return", "score", "top_probability", "ending")
+
+
+def summarise(episodes: Iterable[Episode]) -> dict[str, float]:
+    """Means over the episodes that have each number."""
+    numbers = defaultdict(list)
+    for episode in episodes:
+        own = {"return": episode.total_reward, "episode_steps": episode.steps}
+        own |= {"predicted_value": episode.predicted_value, "realised_value": episode.realised_value}  # type: ignore[dict-item]
+        # The prefix also keeps a spreadsheet from taking a user's key for a formula.
+        own |= {"success_rate" if key == "is_success" else f"info/{key}": value for key, value in episode.info.items()}
+        for name, value in own.items():
+            if value is not None:
+                numbers[name].append(value)
+    return {name: float(np.mean(values)) for name, values in numbers.items()}
+
+
+class Logs:
+    def __init__(self, folder: RunFolder, counters: Counters) -> None:
+        self._counters = counters
+        kept = counters.env_steps or -1
+        self.evaluations = Table(folder.path / "eval.csv", _EVALUATION_COLUMNS, kept)
+        self._episode_table = Table(folder.path / "episodes.csv", _EPISODE_COLUMNS, kept)
+        self._train_events = EventLog(folder.logs / "train", kept) if folder.logs else None
+        self._eval_events = EventLog(folder.logs / "eval", kept) if folder.logs else None
+        self._episodes: list[Episode] = []
+        self._episode_rows: list[Row] = []
+        self._lags: list[int] = []
+        self._warnings = 0
+        self._last_flush = (time.monotonic(), counters.env_steps, counters.updates)
+        self._last_line = time.monotonic()
+        self._bar = progress_bar(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {elapsed} {desc}")
+
+    def add_report(self, agent: int, episodes: list[Episode], lag: int) -> None:
+        self._lags.append(lag)
+        for episode in episodes:
+            values = (episode.steps, episode.total_reward, episode.info.get("score"), episode.top_probability)
+            cells = (self._counters.env_steps, agent, *values, episode.ending)
+            self._episode_rows.append(dict(zip(_EPISODE_COLUMNS, cells, strict=True)))
+            if episode.ending != "non_finite":
+                self._episodes.append(episode)
+
+    def add_warnings(self, warnings: list[str]) -> None:
+        for text in warnings:
+            self._warnings += 1
+            if self._warnings <= _WARNINGS_IN_FULL:
+                warn(text)
+            elif self._warnings.bit_count() == 1:
+                warn(f"{text} ({self._warnings:,} such steps so far.)")
+
+    def add_evaluation(self, row: Row) -> None:
+        step = row["env_steps"]
+        if self.evaluations.last and self.evaluations.last["env_steps"] >= step:  # a later policy at the same step
+            self.evaluations.rewind(step - 1)
+            if self._eval_events:
+                self._eval_events.rewind(step - 1)
+        self.evaluations.append([row])
+        if self._eval_events:
+            names = {name: name.removeprefix("mean_") for name in row.keys() - {"seconds", "env_steps", "updates"}}
+            self._eval_events.write(step, {f"eval/{tag}": row[name] for name, tag in names.items()})
+
+    def is_due(self) -> bool:
+        shortest, longest = _EVENT_SECONDS
+        interval = shortest if not self._bar.disable else min(max(shortest, self._counters.seconds / 300), longest)
+        return time.monotonic() - self._last_flush[0] >= interval
+
+    def flush(self, learner_metrics: Callable[[], dict[str, float]], progress: float, best: float | None) -> None:
+        counters, now = self._counters, time.monotonic()
+        then, steps_then, updates_then = self._last_flush
+        self._last_flush = (now, counters.env_steps, counters.updates)
+        step_rate = (counters.env_steps - steps_then) / (now - then)
+        update_rate = (counters.updates - updates_then) / (now - then)
+        self._episode_table.append(self._episode_rows)
+        self._episode_rows = []
+        scalars = {f"train/{name}": value for name, value in summarise(self._episodes).items()} | learner_metrics()
+        scalars |= {"speed/steps_per_second": step_rate, "speed/updates_per_second": update_rate}
+        scalars |= {"workers/restarts": counters.agent_restarts, "workers/non_finite_steps": self._warnings}
+        if self._lags:
+            scalars["workers/policy_lag"] = float(np.mean(self._lags))
+        if self._train_events and counters.env_steps > self._train_events.last_step:
+            self._train_events.write(counters.env_steps, scalars)
+        self._episodes, self._lags = [], []
+        text = f"{counters.env_steps:,} steps, {step_rate:,.0f} steps/s, {update_rate:,.4g} updates/s"
+        if self.evaluations.last and best is not None:
+            text += f", return {self.evaluations.last['mean_return']:.5g}, best {best:.5g}"
+        self._show(text, progress)
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _show(self, text: str, progress: float) -> None:
+        if not self._bar.disable:
+            self._bar.n = progress
+            self._bar.set_description_str(text)
+        elif time.monotonic() - self._last_line >= _PLAIN_LINE_SECONDS:
+            self._last_line = time.monotonic()
+            say(f"{progress:4.0%} {self._counters.seconds:,.0f} s, {text}")

@@ -1,0 +1,166 @@
+"""From what the user gave to a run's settings and starting point. Refusals come here, before anything is made."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from d4pg.algorithms import ALGORITHMS
+from d4pg.config.fields import rules
+from d4pg.config.resolve import LIMITS, available_memory, check_values, resolve
+from d4pg.config.settings import Settings
+from d4pg.console import notice
+from d4pg.envs import naming
+from d4pg.envs.spaces import in_words
+from d4pg.envs.task import Task
+from d4pg.errors import Refusal
+from d4pg.files import Archive, from_json, to_json
+from d4pg.runs import runs_of
+from d4pg.training import checkpoints
+from d4pg.training.run_folder import RunFolder, holds_a_run, locked
+
+_DEFAULT_REPLAY = 1_000_000
+# These describe one launch, so a resumed run does not inherit them.
+_OF_THE_LAUNCH = ("ENV", "RUN_DIR", "RESUME", "CKPT_FILE", "LAUNCHER", "RAY_ADDRESS", "RENDER", "PRINT_SUMMARY")
+_FITTED_TO_THE_MACHINE = ("NUM_AGENTS", "ENVS_PER_AGENT")
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    env_name: str
+    run_dir: Path | None  # None: the next free one
+    checkpoint: Archive | None
+    given: frozenset[str]  # the settings that the user chose, in this launch or an earlier one
+
+
+def make_plan(given: dict[str, Any]) -> Plan:
+    given = check_values(Settings, given)
+    env_name = naming.canonical_name(given.get("ENV"))
+    run_dir = _run_dir(given, env_name)
+    checkpoint = _checkpoint(given, run_dir)
+    stored, given_before = None, []
+    if checkpoint is not None:
+        with checkpoint.reading():
+            stored, given_before = _inherited(checkpoint.header, given, env_name), checkpoint.header["given"]
+    stock = not callable(given["ENV"]) and naming.is_stock(env_name)
+    settings = resolve(given, env_name, stock, stored)
+    if checkpoint is not None:
+        _refuse_changes(checkpoint.header["settings"], settings)
+    chosen = {name for name, value in given.items() if value is not None}
+    return Plan(settings, env_name, run_dir, checkpoint, frozenset([*chosen, *given_before]))
+
+
+def as_json(settings: Settings, env_name: str) -> dict[str, Any]:
+    return to_json({**vars(settings), "ENV": env_name})
+
+
+def _run_dir(given: dict[str, Any], env_name: str) -> Path | None:
+    if given.get("RUN_DIR") is None:
+        runs = runs_of(env_name, given.get("ALGO", Settings.ALGO)) if given.get("RESUME") else []
+        return runs[-1].resolve() if runs else None
+    path = Path(given["RUN_DIR"]).expanduser().resolve()
+    if os.path.exists(path / ".lock"):
+        with locked(path):  # say so now, rather than after the workers have started
+            pass
+    continues = given.get("RESUME") or (given.get("CKPT_FILE") and _belongs_to(Path(given["CKPT_FILE"]), path, given))
+    if holds_a_run(path) and not continues:
+        raise Refusal(f"RUN_DIR {path} already holds a run. Add RESUME=True to continue it, or give another folder.")
+    return path
+
+
+def _checkpoint_folder(run_dir: Path, given: dict[str, Any]) -> Path:
+    """Where the run last kept them, which need not be where it will from now on."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        folder = run_dir / json.loads((run_dir / "config.json").read_bytes())["checkpoints"]
+        if checkpoints.listed(folder):
+            return folder
+    return RunFolder(run_dir, given.get("CKPT_DIR")).checkpoints
+
+
+def _belongs_to(file: Path, run_dir: Path, given: dict[str, Any]) -> bool:
+    return file.expanduser().resolve().is_relative_to(_checkpoint_folder(run_dir, given).resolve())
+
+
+def _checkpoint(given: dict[str, Any], run_dir: Path | None) -> Archive | None:
+    own = checkpoints.listed(_checkpoint_folder(run_dir, given)) if run_dir and given.get("RESUME") else []
+    if own:  # even with CKPT_FILE, so that one command line can start from a file and then be repeated
+        return checkpoints.newest_whole(own)
+    if given.get("CKPT_FILE"):
+        path = Path(given["CKPT_FILE"]).expanduser()
+        found = [path] if path.is_file() else checkpoints.listed(path) or checkpoints.listed(path / "checkpoints")
+        if not found:
+            raise Refusal(f"CKPT_FILE {path} is not a checkpoint. Give a file from a run's checkpoints folder.")
+        return checkpoints.newest_whole(found)
+    if given.get("RESUME"):
+        if run_dir and (run_dir / "policies" / "last.npz").exists():
+            raise Refusal(
+                f"{run_dir} has trained policies but no checkpoint. Restore its checkpoints, name one with "
+                "CKPT_FILE, or give another RUN_DIR."
+            )
+        notice("There is no checkpoint to resume, so this run starts afresh.")
+    return None
+
+
+def _inherited(header: dict[str, Any], given: dict[str, Any], env_name: str) -> dict[str, Any]:
+    stored = header["settings"]
+    if naming.folder_name(stored["ENV"]) != naming.folder_name(env_name):
+        raise Refusal(f"ENV cannot change on a resume: the checkpoint has {stored['ENV']}, not {env_name}.")
+    dropped = {*_OF_THE_LAUNCH, *given, *(name for name in _FITTED_TO_THE_MACHINE if name not in header["given"])}
+    if any(name in given for name in LIMITS):
+        dropped |= {*LIMITS, "TARGET_RETURN"}
+    values = {name: from_json(value) for name, value in stored.items() if name not in dropped}
+    return check_values(Settings, values)
+
+
+def _refuse_changes(stored: dict[str, Any], settings: Settings) -> None:
+    now = to_json(vars(settings))
+    changes = [
+        f"{name} (was {stored[name]!r:.60}, now {now[name]!r:.60})"
+        for name, rule in rules(Settings).items()
+        if rule.fixed
+        and name != "ENV"
+        and name in stored
+        and json.dumps(stored[name], sort_keys=True) != json.dumps(now[name], sort_keys=True)
+        if (not rule.algos or settings.ALGO in rule.algos) and (name, now[name]) != ("REPLAY_MEM_SIZE", None)
+    ]
+    if changes:
+        raise Refusal(f"These cannot change on a resume: {', '.join(changes)}. Put them back, or start a new run.")
+
+
+def fit_to_task(plan: Plan, task: Task, evaluation_task: Task) -> Plan:
+    """Checks the settings against the environment, and fills in those that depend on it."""
+    settings, algorithm = plan.settings, ALGORITHMS[plan.settings.ALGO]
+    kind = task.action_space["kind"]
+    if kind not in algorithm.action_kinds:
+        others = ", ".join(name for name, other in ALGORITHMS.items() if kind in other.action_kinds)
+        words = "discrete" if kind == "Discrete" else "continuous"
+        raise Refusal(
+            f"{settings.ALGO} does not take {words} actions, and this environment's are "
+            f"{in_words(task.action_space)}. Set ALGO to one of {others}."
+        )
+    if not task.fits(evaluation_task):
+        raise Refusal("EVAL_ENV_KWARGS changes the size of the observations or actions. Keep them as in training.")
+    if plan.checkpoint is not None:
+        if not task.fits(Task.from_json(plan.checkpoint.header["task"])):
+            raise Refusal("The environment's spaces have changed since the checkpoint. Put them back, or start anew.")
+        settings = dataclasses.replace(settings, REPLAY_MEM_SIZE=plan.checkpoint.header["settings"]["REPLAY_MEM_SIZE"])
+    if algorithm.replay_layout is not None:
+        step_bytes = algorithm.replay_layout(settings, task).bytes_per_step()
+        settings = dataclasses.replace(settings, REPLAY_MEM_SIZE=_replay_size(settings.REPLAY_MEM_SIZE, step_bytes))
+    return dataclasses.replace(plan, settings=settings)
+
+
+def _replay_size(given: int | None, step_bytes: float) -> int:
+    memory = available_memory()
+    if given is None:
+        return min(_DEFAULT_REPLAY, int(memory / 4 / step_bytes))
+    if given * step_bytes > memory:
+        raise Refusal(
+            f"REPLAY_MEM_SIZE={given:,} needs {given * step_bytes / 1e9:,.1f} GB, and this machine has "
+            f"{memory / 1e9:,.1f} GB of memory. Lower it to {int(memory / 2 / step_bytes):,} or less."
+        )
+    return given

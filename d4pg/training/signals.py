@@ -1,0 +1,46 @@
+"""SIGINT and SIGTERM as a request to stop, and a second Ctrl-C as an order."""
+
+import os
+import signal
+import socket
+import threading
+import time
+from typing import Any
+
+_SAME_KEYPRESS_SECONDS = 0.05  # a wrapper such as `timeout` or make passes on the signal that we got too
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopSignals":
+        if threading.current_thread() is threading.main_thread():
+            self._reader, self._writer = socket.socketpair()
+            self._writer.setblocking(False)
+            self._wakeup = signal.set_wakeup_fd(self._writer.fileno())
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._handlers[number] = signal.signal(number, self._note)
+            threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._handlers:
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+            signal.set_wakeup_fd(self._wakeup)
+            self._writer.close()
+
+    def _note(self, number: int, frame: object) -> None:
+        self.received = self.received or number
+
+    def _watch(self) -> None:
+        """Python's handlers wait for native code, such as a compilation, to return. This thread does not."""
+        first = None
+        with self._reader:
+            while data := self._reader.recv(1):
+                if data[0] in self._handlers and first is None:
+                    first = time.monotonic()
+                elif data[0] == signal.SIGINT and first and time.monotonic() - first > _SAME_KEYPRESS_SECONDS:
+                    os._exit(128 + signal.SIGINT)

@@ -1,0 +1,63 @@
+"""Setting up a run's workers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from d4pg.acting.agent import Agent
+from d4pg.acting.evaluator import Evaluator
+from d4pg.algorithms import ALGORITHMS
+from d4pg.config.settings import Settings
+from d4pg.envs.source import EnvSource
+from d4pg.envs.task import Controls
+from d4pg.runtime.contract import Launcher, Worker
+from d4pg.runtime.inline import InlineLauncher
+from d4pg.runtime.processes import ProcessLauncher
+from d4pg.runtime.supervisor import Recipe, Supervisor
+
+EVALUATOR = "the evaluator"
+_MOST_SIDE_BY_SIDE = 10
+
+
+def agent_name(index: int) -> str:
+    return f"agent {index}"
+
+
+def evaluation_kwargs(settings: Settings) -> dict:
+    return {**settings.ENV_KWARGS, **settings.EVAL_ENV_KWARGS}
+
+
+def episodes_side_by_side(settings: Settings) -> int:
+    """Where an agent holds one environment, that may be all that a process can."""
+    return 1 if settings.envs_per_agent == 1 else _MOST_SIDE_BY_SIDE
+
+
+def supervise(settings: Settings, env_name: str, launch: int) -> Supervisor:
+    """`launch` counts the run's starts, so that a resumed run has new episodes."""
+    s, algorithm = settings, ALGORITHMS[settings.ALGO]
+    sources = [EnvSource.pack(env_name, s.ENV, kwargs) for kwargs in (s.ENV_KWARGS, evaluation_kwargs(s))]
+    launcher, (source, evaluation_source) = _launcher(s, sources)
+    portable = dataclasses.replace(s, ENV=None, ENV_KWARGS={}, EVAL_ENV_KWARGS={})
+
+    def agent(index: int, replacements: int) -> Callable[[], Worker]:
+        seed = np.random.SeedSequence(s.RANDOM_SEED, spawn_key=(launch, index, replacements))
+        return functools.partial(Agent, source, portable, index, seed, algorithm.exploration, algorithm.packer)
+
+    def evaluator(replacements: int) -> Callable[[], Worker]:
+        first_index = s.agents * s.envs_per_agent
+        return functools.partial(Evaluator, evaluation_source, Controls.of(s), s.DISCOUNT_RATE, first_index)
+
+    recipes: dict[str, Recipe] = {agent_name(index): functools.partial(agent, index) for index in range(s.agents)}
+    return Supervisor(launcher, {**recipes, EVALUATOR: evaluator}, s.AGENT_TIMEOUT)
+
+
+def _launcher(settings: Settings, sources: list[EnvSource]) -> tuple[Launcher, list[EnvSource]]:
+    if settings.LAUNCHER != "ray":
+        return InlineLauncher() if settings.LAUNCHER == "inline" else ProcessLauncher(), sources
+    from d4pg.runtime.cluster import RayLauncher
+
+    root = sources[0].root() or Path.cwd()
+    return RayLauncher(settings.RAY_ADDRESS, sources[0].root()), [source.relative_to(root) for source in sources]

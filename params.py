@@ -1,0 +1,368 @@
+"""Settings for d4pg. Only ENV is needed; the others are shown, commented out, with their defaults."""
+
+
+class train_params:
+    ENV = "Pendulum-v1"
+
+    # --- Task ---
+
+    # A Gymnasium id, "module:Id-v0", "module:callable", "file.py:callable", or a class or function.
+    # ENV is set above.
+
+    # Keyword arguments for the environment.
+    # ENV_KWARGS = {}
+
+    # Overrides ENV_KWARGS for the evaluator.
+    # EVAL_ENV_KWARGS = {}
+
+    # The algorithm. It is one of "D4PG", "PPO", "A3C", "ACER".
+    # ALGO = "D4PG"
+
+    # A named set of values, which the params file overrides.
+    # PRESET = None
+
+    # Every other seed derives from it.
+    # RANDOM_SEED = 0
+
+    # The controller looks about 1 / (1 - DISCOUNT_RATE) steps ahead.
+    # DISCOUNT_RATE = 0.99
+
+    # Steps after which an episode is cut. None: the environment's declared limit, else 10,000.
+    # MAX_EP_LENGTH = None
+
+    # Simulator steps for which each action is held. Together they count as one step.
+    # ACTION_REPEAT = 1
+
+    # Learn from rewards clipped to plus or minus this. Logs show the raw return.
+    # REWARD_CLIP = None
+
+    # How many of the latest observations the policy sees.
+    # FRAME_STACK = 1
+
+    # Observe the environment's rendered picture.
+    # FROM_PIXELS = False
+
+    # Resize images to this many pixels square. None: 64 for images with a side over 96, else unchanged.
+    # FRAME_SIZE = None
+
+    # Turn colour images grey.
+    # GREYSCALE = False
+
+    # --- When to stop ---
+
+    # Stop after this many learner updates.
+    # NUM_STEPS_TRAIN = None
+
+    # Stop after this many environment steps. With no limit set: a known task's budget, else 1,000,000.
+    # MAX_ENV_STEPS = None
+
+    # Stop after this much wall-clock time.
+    # MAX_SECONDS = None
+
+    # Stop when an evaluation's mean return reaches this.
+    # TARGET_RETURN = None
+
+    # --- Workers ---
+
+    # Agent processes. None: fitted to the cores.
+    # NUM_AGENTS = None
+
+    # Environments in each agent. None: several for Gymnasium's and d4pg's own tasks, else 1.
+    # ENVS_PER_AGENT = None
+
+    # CPU threads for the learner. None: 1 for small networks, else the cores that agents leave.
+    # LEARNER_THREADS = None
+
+    # Where workers run. "inline" is one process, for a debugger. It is one of "processes", "inline", "ray".
+    # LAUNCHER = "processes"
+
+    # host:port of a Ray cluster's head. None: the cluster that this machine has joined.
+    # RAY_ADDRESS = None
+
+    # Seconds in one reset or step after which a simulator is hung.
+    # AGENT_TIMEOUT = 120.0
+
+    # The same seed and step budget give the same last.npz, bit for bit.
+    # REPRODUCIBLE = False
+
+    # Show the first agent, which then runs at the display's pace.
+    # RENDER = False
+
+    # --- Evaluation ---
+
+    # Episodes per evaluation.
+    # NUM_EPS_EVAL = 10
+
+    # Environment steps between evaluations. None: as often as EVAL_CPU_SHARE allows.
+    # EVAL_EVERY = None
+
+    # The share of one core that the evaluator may use.
+    # EVAL_CPU_SHARE = 0.2
+
+    # --- Files ---
+
+    # The run's folder. None: data/ENV/ALGO_n, with the next n.
+    # RUN_DIR = None
+
+    # Continue the run in RUN_DIR, or else the newest run of this ENV and ALGO.
+    # RESUME = False
+
+    # A checkpoint to continue from.
+    # CKPT_FILE = None
+
+    # Keep checkpoints in a subfolder of this. None: in the run's folder.
+    # CKPT_DIR = None
+
+    # Keep TensorBoard's files in a subfolder of this, not in the run's folder. None: write none.
+    # LOG_DIR = "<run>"
+
+    # Updates between checkpoints, each with a numbered policy. (PPO: 100, A3C: 5000, ACER: 2000)
+    # SAVE_CKPT_STEP = 50_000
+
+    # The longest time between checkpoints.
+    # SAVE_CKPT_SECONDS = 300.0
+
+    # How many checkpoints are kept.
+    # KEEP_CKPTS = 3
+
+    # --- Networks ---
+
+    # Units in the first hidden layer. (PPO: 64, A3C: 64, ACER: 64)
+    # DENSE1_SIZE = 128
+
+    # Units in the second hidden layer. (PPO: 64, A3C: 64, ACER: 64)
+    # DENSE2_SIZE = 128
+
+    # Last layers start uniform in plus or minus this.
+    # FINAL_LAYER_INIT = 0.003
+
+    # Standardise observations by running statistics.
+    # NORMALISE_OBSERVATIONS = True
+
+    # Steps in one gradient step.
+    # BATCH_SIZE = 128
+
+    # Adam's rate for the actor.
+    # ACTOR_LEARNING_RATE = 0.001
+
+    # Adam's rate for the critic.
+    # CRITIC_LEARNING_RATE = 0.001
+
+    # Both rates fall linearly to this fraction over the budget.
+    # LEARNING_RATE_END = 0.1
+
+    # Steps of random actions before learning starts. (PPO: 512, A3C: 512, ACER: 512)
+    # WARMUP_STEPS = 2000
+
+    # Print the networks' layers at the start.
+    # PRINT_SUMMARY = False
+
+    # --- D4PG ---
+
+    # The replay ratio that the limiter holds.
+    # ENV_STEPS_PER_UPDATE = 4.0
+
+    # Steps in the replay. None: 1,000,000, or as many as fit in a quarter of the memory. (ACER: 50_000)
+    # REPLAY_MEM_SIZE = None
+
+    # Rewards summed before bootstrapping.
+    # N_STEP_RETURNS = 5
+
+    # Points in the critic's distribution.
+    # NUM_ATOMS = 51
+
+    # The lowest return that the critic can hold. None: found automatically.
+    # V_MIN = None
+
+    # The highest return that the critic can hold. None: found automatically.
+    # V_MAX = None
+
+    # V_MIN and V_MAX apply to rewards times this. None: 1. An automatic range needs no scale.
+    # REWARD_SCALE = None
+
+    # How strongly priorities count. 0 is uniform replay.
+    # PRIORITY_ALPHA = 0.3
+
+    # The importance weights' exponent at the start.
+    # PRIORITY_BETA_START = 0.4
+
+    # The same at the end of the budget.
+    # PRIORITY_BETA_END = 1.0
+
+    # Added to every priority.
+    # PRIORITY_EPSILON = 0.001
+
+    # Gaussian exploration, relative to half the action range.
+    # NOISE_SCALE = 0.2
+
+    # Agents' scales range from NOISE_SCALE divided by this to NOISE_SCALE times this.
+    # NOISE_SPREAD = 2.0
+
+    # Half of the noise has this correlation from step to step.
+    # NOISE_CORRELATION = 0.9
+
+    # Multiplies the noise after each episode of an agent.
+    # NOISE_DECAY = 0.9999
+
+    # The noise decays no further than this fraction.
+    # NOISE_FLOOR = 0.25
+
+    # Agents take new weights after this many episodes. None: as soon as there are any.
+    # UPDATE_AGENT_EP = None
+
+    # How far target networks move at each update.
+    # TAU = 0.01
+
+    # Critic updates per actor update.
+    # ACTOR_DELAY = 2
+
+    # Bootstrap with the target actor's action.
+    # USE_TARGET_ACTOR = False
+
+    # Evaluate and save the target actor, an average of recent actors.
+    # AVERAGE_POLICY = True
+
+    # On the actor's squared output before tanh, which keeps it able to learn.
+    # SATURATION_PENALTY = 0.01
+
+    # L2 penalty on the critic's weights.
+    # CRITIC_L2_LAMBDA = 0.0
+
+    # Layer normalisation in the critic.
+    # USE_LAYER_NORM = True
+
+    # Batch normalisation in both networks, in place of layer normalisation.
+    # USE_BATCH_NORM = False
+
+    # --- PPO, A3C and ACER ---
+
+    # Steps per update: from all agents together for PPO, from one agent for A3C and ACER. (A3C: 64, ACER:
+    # 128)
+    # ROLLOUT_STEPS = 2048
+
+    # The weight of the policy's entropy.
+    # ENTROPY_BONUS = 0.01
+
+    # Gradients are scaled down to this norm.
+    # MAX_GRAD_NORM = 0.5
+
+    # Advantage estimation: 0 is one-step, 1 is the whole rollout.
+    # GAE_LAMBDA = 0.95
+
+    # Passes over each rollout.
+    # NUM_EPOCHS = 10
+
+    # Clip the ratio, or add an adaptive KL penalty. It is one of "clip", "kl".
+    # PPO_OBJECTIVE = "clip"
+
+    # How far the ratio may leave 1.
+    # CLIP_RANGE = 0.2
+
+    # The KL divergence per update that the penalty aims for.
+    # KL_TARGET = 0.01
+
+    # The penalty adapts when KL is off target by this factor.
+    # KL_BAND = 1.5
+
+    # The factor by which it adapts.
+    # KL_MULTIPLIER = 2.0
+
+    # With the penalty, epochs stop at this many times KL_TARGET.
+    # KL_STOP = 4.0
+
+    # Give the policy an LSTM. PPO only.
+    # RECURRENT = False
+
+    # Units in the LSTM.
+    # LSTM_SIZE = 64
+
+    # Steps in a training sequence, for an LSTM and for ACER's replay.
+    # SEQUENCE_LENGTH = 16
+
+    # Replayed batches per fresh one. 0 is on-policy only.
+    # REPLAY_RATIO = 4.0
+
+    # Steps in the replay before it is used.
+    # REPLAY_START = 2000
+
+    # Where importance weights are truncated.
+    # IMPORTANCE_CLIP = 10.0
+
+    # The bound on a step's linearised KL from the average policy. None: no bound.
+    # TRUST_REGION = 1.0
+
+    # The decay of the average policy.
+    # AVERAGE_DECAY = 0.99
+
+
+class play_params:
+    """With nothing set, plays the best policy of the newest run."""
+
+    # --- Which policy ---
+
+    # Whose runs to look in, and what to play on. None: as in training.
+    # ENV = None
+
+    # A run such as "D4PG_2", or "D4PG" for its newest. None: as in training, else the newest of any.
+    # ALGO = None
+
+    # "best", "last" or an update count.
+    # CKPT = "best"
+
+    # A run's folder, in place of ENV and ALGO.
+    # RUN_DIR = None
+
+    # A policy file, in place of all the above.
+    # ACTOR_MODEL_DIR = None
+
+    # Take the critic from this policy file.
+    # CRITIC_MODEL_DIR = None
+
+    # --- Playing ---
+
+    # Overrides the arguments that the policy was evaluated with.
+    # ENV_KWARGS = {}
+
+    # Episodes to play.
+    # NUM_EPS_PLAY = 1
+
+    # Steps after which an episode is cut. None: as in training.
+    # MAX_EP_LENGTH = None
+
+    # The first episode's seed; the others count up from it.
+    # RANDOM_SEED = 0
+
+    # How actions are chosen. It is one of "greedy", "sample", "epsilon-greedy".
+    # ACTION_MODE = "greedy"
+
+    # The share of random actions under "epsilon-greedy".
+    # EPSILON = 0.05
+
+    # Accept or override each action from the keyboard.
+    # STEP_BY_STEP = False
+
+    # Seconds to wait after each step.
+    # DELAY = 0.0
+
+    # --- Output ---
+
+    # Where recordings go, if not in the run's videos/. None: no video.
+    # RECORD_DIR = "<run>"
+
+    # The video's format. It is one of "gif", "mp4".
+    # RECORD_FORMAT = "gif"
+
+    # Draw D4PG's return distribution beside each frame.
+    # SHOW_CRITIC = False
+
+    # Show a live window.
+    # RENDER = False
+
+    # Print each step's value, action and probabilities.
+    # PRINT_STEPS = False
+
+    # Write each step's observation, action and reward to a CSV file.
+    # RECORD_CSV = False
+
+    # Save the stacked frames that the policy sees at this step.
+    # SNAPSHOT_STEP = None
