@@ -10,7 +10,9 @@ from d4pg.acting.advantages import AdvantagePacker
 from d4pg.acting.agent import Packer
 from d4pg.acting.exploration import Noise, Sampling
 from d4pg.config.settings import Settings
+from d4pg.envs.spaces import in_words
 from d4pg.envs.task import Task
+from d4pg.errors import Refusal
 from d4pg.experience.frames import FramePacker
 from d4pg.experience.limiter import Pace
 from d4pg.experience.nstep import NStepPacker, transition_layout
@@ -103,3 +105,15 @@ ALGORITHMS = {
     "A3C": Algorithm("d4pg.learning.a3c:A3C", _BOTH, Sampling, _a3c_packer, _a3c_pace),
     "ACER": Algorithm("d4pg.learning.acer:ACER", ("Discrete",), Sampling, _acer_packer, _acer_pace, sequence_layout),
 }
+
+
+def taking(task: Task) -> list[str]:
+    return [name for name, algorithm in ALGORITHMS.items() if task.action_space["kind"] in algorithm.action_kinds]
+
+
+def refuse_unfit_actions(algo: str, task: Task) -> None:
+    if algo not in taking(task):
+        raise Refusal(
+            f"{algo} does not take {'discrete' if task.actions().discrete else 'continuous'} actions, and this "
+            f"environment's are {in_words(task.action_space)}. Set ALGO to one of {', '.join(taking(task))}."
+        )

@@ -39,8 +39,9 @@ def main(arguments: Sequence[str]) -> int:
         if rest and "settings" not in options:
             raise Refusal(f"Cannot read {rest[0]!r}. See `d4pg {options.command} --help`.")
         options.settings = [*getattr(options, "settings", ()), *rest]
-        return options.handler(options) or 0
+        options.handler(options)
     except (Refusal, RunFailed) as error:
+        sys.stdout.flush()
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, Refusal) else 1
     except OSError as error:
@@ -50,6 +51,7 @@ def main(arguments: Sequence[str]) -> int:
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -105,12 +107,12 @@ def _init(options: argparse.Namespace) -> None:
     print("Wrote params.py. Set ENV in it, then run `d4pg train`.")
 
 
-def _check(options: argparse.Namespace) -> int:
+def _check(options: argparse.Namespace) -> None:
     """Try the environment, and say what it is and what is wrong with it."""
     from d4pg.results.check import check
 
     in_file, _, typed = _read(options)
-    return 0 if check(in_file | typed) else 2
+    check(in_file | typed)
 
 
 def _train(options: argparse.Namespace) -> None:

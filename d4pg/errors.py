@@ -1,5 +1,7 @@
 """The ways in which a command ends badly."""
 
+import importlib.util
+
 
 class Refusal(ValueError):
     """The settings, the environment or a file cannot be used. The message gives the cause and the remedy."""
@@ -21,3 +23,8 @@ class Diverged(RunFailed):
 
 def missing_extra(purpose: str, extra: str) -> Refusal:
     return Refusal(f'{purpose} needs the {extra!r} extra. In the d4pg checkout, run:\n  pip install ".[{extra}]"')
+
+
+def require(module: str, purpose: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise missing_extra(purpose, extra)

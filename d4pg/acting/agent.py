@@ -80,7 +80,7 @@ class Agent:
         self._actions, observer = task.actions(), task.observer()
         self._explore = self._make_exploration(s, self._index, self._actions, self._rng)
         self._pack = self._make_packer(s, task)
-        self._observations = np.zeros((count, *observer.shape), observer.dtype)
+        self._observations: np.ndarray = np.zeros((count, *observer.shape), observer.dtype)
         self._memory = np.zeros((count, 2 * s.LSTM_SIZE if s.RECURRENT else 0), np.float32)
         # Only an environment's first reset is seeded: some simulators rebuild themselves when seeded.
         self._seeds: list[int | None] = self._rng.integers(2**31, size=count).tolist()
@@ -146,12 +146,12 @@ class Agent:
         def blank(dtype: Any, *shape: int) -> np.ndarray:
             return np.zeros((rows, len(self._players), *shape), dtype)
 
-        observation, size = (self._observations.dtype, *self._observations.shape[1:]), self._actions.size
+        dtype, shape, size = self._observations.dtype, self._observations.shape[1:], self._actions.size
         return Rollout(
-            observations=blank(*observation),
+            observations=blank(dtype, *shape),
             actions=blank(np.int32) if self._actions.discrete else blank(np.float32, size),
             rewards=blank(np.float32),
-            next_observations=blank(*observation),
+            next_observations=blank(dtype, *shape),
             first=blank(bool),
             terminated=blank(bool),
             ended=blank(bool),

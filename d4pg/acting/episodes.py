@@ -1,6 +1,7 @@
 """Running one simulator episode after episode, for agents and the evaluator alike."""
 
-from collections.abc import Generator
+from collections import defaultdict
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import numpy as np
@@ -76,3 +77,17 @@ def drain(items: list[Any]) -> list[Any]:
     taken = items[:]
     items.clear()
     return taken
+
+
+def summarise(episodes: Iterable[Episode]) -> dict[str, float]:
+    """Means over the episodes that have each number."""
+    numbers = defaultdict(list)
+    for episode in episodes:
+        own: dict[str, float | None] = {"return": episode.total_reward, "episode_steps": episode.steps}
+        own |= {"predicted_value": episode.predicted_value, "realised_value": episode.realised_value}
+        # The prefix also keeps a spreadsheet from taking a user's key for a formula.
+        own |= {"success_rate" if key == "is_success" else f"info/{key}": value for key, value in episode.info.items()}
+        for name, value in own.items():
+            if value is not None:
+                numbers[name].append(value)
+    return {name: float(np.mean(values)) for name, values in numbers.items()}

@@ -10,11 +10,14 @@ import numpy as np
 
 from d4pg.acting.layers import FUNCTIONS, Layer
 from d4pg.acting.network import Network
+from d4pg.envs.naming import can_be_found, canonical_name, folder_name, split
 from d4pg.envs.observations import NonFinite
+from d4pg.envs.source import EnvSource
+from d4pg.envs.spaces import in_words
 from d4pg.envs.task import Task
 from d4pg.errors import Refusal
 from d4pg.experience.statistics import Normaliser
-from d4pg.files import Archive, write_archive
+from d4pg.files import Archive, from_json, write_archive
 
 _FORMAT, _VERSION = "policy", 1
 _STACKS = ("trunk", "actor", "critic")
@@ -51,6 +54,32 @@ class StoredPolicy:
             stored = cls(_read_network(archive), Task.from_json(archive.header["task"]), **plain)
             stored._try_out()
         return stored
+
+    def source(self, env: Any = None, changes: dict[str, Any] | None = None) -> EnvSource:
+        """The environment that the policy was evaluated on, or `env`, with `changes` to its arguments."""
+        name, changes = canonical_name(self._findable_name() if env is None else env), changes or {}
+        same = folder_name(name) == folder_name(self.env)
+        kept = {key: value for key, value in self.env_kwargs.items() if same and key not in changes}
+        return EnvSource.pack(name, env, from_json(kept) | changes, from_file=env is None)
+
+    def refuse_unfit(self, task: Task) -> None:
+        if not task.fits(self.task):
+            raise Refusal(
+                f"The policy takes {in_words(self.task.observation_space)} and gives "
+                f"{in_words(self.task.action_space)}, but this environment has {in_words(task.observation_space)} "
+                f"and {in_words(task.action_space)}. Give the ENV and ENV_KWARGS that it was trained on."
+            )
+
+    def _findable_name(self) -> str:
+        place, attribute = split(self.env)
+        moved = place.endswith(".py") and not Path(place).is_file()
+        name = f"{Path(place).name}:{attribute}" if moved else self.env
+        try:
+            if can_be_found(canonical_name(name)):
+                return name
+        except Refusal:
+            pass
+        raise Refusal(f'The policy\'s environment, {self.env}, cannot be found here. Give it as ENV="file.py:Class".')
 
     def _try_out(self) -> None:
         network, observer = self.network, self.task.observer()

@@ -80,7 +80,8 @@ class Settings:
     SAVE_CKPT_SECONDS: float = setting(300.0, "The longest time between checkpoints.", above=0)
     KEEP_CKPTS: int = setting(3, "How many checkpoints are kept.", low=2)
 
-    DENSE1_SIZE: int = setting(128, "Units in the first hidden layer.", low=1, high=8192, fixed=True, heading="Networks")
+    DENSE1_SIZE: int = setting(
+        128, "Units in the first hidden layer.", low=1, high=8192, fixed=True, heading="Networks")
     DENSE2_SIZE: int = setting(128, "Units in the second hidden layer.", low=1, high=8192, fixed=True)
     FINAL_LAYER_INIT: float = setting(0.003, "Last layers start uniform in plus or minus this.", low=0, high=10)
     NORMALISE_OBSERVATIONS: bool = setting(True, "Standardise observations by running statistics.", fixed=True)
@@ -177,7 +178,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class PlaySettings:
-    ENV: Any = setting(None, "Whose runs to look in, and what to play on. None: as in training.", heading="Which policy")
+    ENV: Any = setting(
+        None, "Whose runs to look in, and what to play on. None: as in training.", heading="Which policy")
     ALGO: str | None = setting(
         None, 'A run such as "D4PG_2", or "D4PG" for its newest. None: as in training, else the newest of any.')
     CKPT: int | str = setting("best", '"best", "last" or an update count.')

@@ -4,6 +4,7 @@ import difflib
 import functools
 import importlib
 import importlib.machinery
+import importlib.util
 import inspect
 import re
 import sys
@@ -95,6 +96,14 @@ def match_id(given: str, ids: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(given.lower(), by_lower_case, n=1)
     advice = f"Did you mean {by_lower_case[nearest[0]]}? " if nearest else ""
     raise Refusal(f'ENV={given!r} is not a registered id. {advice}Name your own as "path/to/file.py:Class".')
+
+
+def can_be_found(name: str) -> bool:
+    """Whether a canonical name is enough to make the environment again, in another program."""
+    place, attribute = split(name)
+    if "<" in attribute or place == "__main__":  # made inside a function, or typed at a prompt
+        return False
+    return not place or place.endswith(".py") or importlib.util.find_spec(place.partition(".")[0]) is not None
 
 
 def is_stock(name: str) -> bool:

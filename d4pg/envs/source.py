@@ -33,6 +33,7 @@ class EnvSource:
     parcels: tuple[bytes, ...]
     files: dict[str, Path]  # the user's modules that the parcels refer to
     from_file: bool  # the name was read from a policy or a checkpoint, so it may be a stranger's
+    folders: tuple[Path, ...] = ()  # to import from, on another machine
 
     @classmethod
     def pack(cls, name: str, env: Any, kwargs: dict[str, Any], from_file: bool = False) -> "EnvSource":
@@ -53,6 +54,13 @@ class EnvSource:
         files = {key: path for key, path in user_code.imported_files.items() if key.encode() in parcels[0]}
         return cls(name, tuple(parcels), files, from_file)
 
+    def root(self) -> Path | None:
+        """The folder that another machine needs a copy of, or None if all the code is installed."""
+        own = naming.local_file(self.name) or next(iter(self.files.values()), None)
+        if own is None:
+            return None if ":" in self.name or naming.is_stock(self.name) else Path.cwd()
+        return Path.cwd() if own.resolve().is_relative_to(Path.cwd()) else own.resolve().parent
+
     def relative_to(self, root: Path) -> "EnvSource":
         """The same, for a worker whose current folder is a copy of `root`."""
 
@@ -61,7 +69,10 @@ class EnvSource:
 
         place, attribute = naming.split(self.name)
         name = f"{moved(Path(place))}:{attribute}" if place.endswith(".py") else self.name
-        return dataclasses.replace(self, name=name, files={key: moved(path) for key, path in self.files.items()})
+        searched = [Path(entry).resolve() for entry in sys.path]
+        folders = [moved(path) for path in searched if path.is_relative_to(root) and not user_code.is_installed(path)]
+        files = {key: moved(path) for key, path in self.files.items()}
+        return dataclasses.replace(self, name=name, files=files, folders=tuple(folders))
 
     def make(self, controls: Controls, worker_index: int = 0, render_mode: str | None = None) -> Simulator:
         render_mode = "rgb_array" if controls.from_pixels else render_mode
@@ -73,6 +84,8 @@ class EnvSource:
         return Simulator(env, controls)
 
     def _unpack(self) -> tuple[Any, dict[str, Any]]:
+        for folder in reversed(self.folders):
+            user_code.search_first(folder.resolve())
         for module_name, path in self.files.items():
             user_code.import_file(path, module_name)
         for parcel in self.parcels[:-1]:

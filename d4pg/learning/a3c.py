@@ -28,9 +28,10 @@ class GradientPacker:
         self._compute = compiled(self._gradient, task)
 
     def __call__(self, rollout: Rollout, network: Network | None) -> tuple[np.ndarray, np.ndarray] | None:
-        estimates = self._estimate(rollout.padded(self._rows), network)
-        if network is None or estimates is None:
+        if network is None:
             return None
+        estimates = self._estimate(rollout.padded(self._rows), network)
+        assert estimates is not None
         steps = {name: estimates.steps[name] for name in ("observations", "actions", "advantages", "returns", "valid")}
         weights = np.concatenate([array.ravel() for array in weights_in(network)])
         gradient, metrics = self._compute(weights, steps, tuple(network.normaliser))

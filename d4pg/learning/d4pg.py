@@ -173,9 +173,9 @@ class D4PG(Learner):
 
     def policy_network(self) -> Network:
         networks = self.target if self.settings.AVERAGE_POLICY else self.online
-        stacks = (stack.to_numpy() for stack in (networks.trunk, networks.actor, networks.critic))
+        trunk, actor, critic = (stack.to_numpy() for stack in (networks.trunk, networks.actor, networks.critic))
         support = np.linspace(*self.support.bounds, self.settings.NUM_ATOMS) / self.task.reward_gain
-        return Network("deterministic", self.normaliser(), *stacks, support=support)  # type: ignore[arg-type]
+        return Network("deterministic", self.normaliser(), trunk, actor, critic, support=support)
 
     def variables(self) -> dict[str, list[tf.Variable]]:
         return {

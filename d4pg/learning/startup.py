@@ -15,7 +15,7 @@ def start(threads: int, use_gpu: bool = True, without: Sequence[str] = ()) -> No
     """`without` hides modules from Keras for good, so it suits only a process that is ours alone."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    with _hidden(without), _no_garbage_collection(), _standard_error_held():
+    with _hidden(without), _no_garbage_collection(), standard_error_held():
         import keras
         import tensorflow as tf
 
@@ -60,7 +60,7 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _standard_error_held() -> Iterator[None]:
+def standard_error_held() -> Iterator[None]:
     """TensorFlow's native code writes before its log level applies. That is shown only if loading fails."""
     sys.stderr.flush()
     original = os.dup(2)

@@ -53,9 +53,10 @@ class Link(Protocol):
 
 class Launcher(Protocol):
     start_seconds: float  # how long a worker may take to be ready
+    beat_seconds: float  # how long a busy worker may keep its progress to itself
 
-    def start(self, make_worker: Callable[[], Worker]) -> Any:
-        """Returns a Link."""
+    def start(self, make_worker: Callable[[], Worker], reserve_core: bool) -> Any:
+        """Returns a Link. Where cores are counted, a worker that reserves one may have to wait for it."""
 
     def receive(self, links: Sequence[Any], timeout: float) -> list[tuple[Any, Message]]:
         """Waits up to `timeout` for there to be a message."""
@@ -64,14 +65,14 @@ class Launcher(Protocol):
         """Gives the workers a moment to close, and then ends them."""
 
 
-def perform(worker: Worker, job: Any, shared: Any) -> Iterator[Message]:
+def perform(worker: Worker, job: Any, shared: Any, beat_seconds: float = BEAT_SECONDS) -> Iterator[Message]:
     """Does a job: a Beat now and then, and at last Done or Fault."""
     last_beat, extra_seconds = time.monotonic(), None
     try:
         work = worker.run(job, shared)
         while True:
             asked, extra_seconds = extra_seconds, next(work)
-            if asked or extra_seconds or time.monotonic() - last_beat > BEAT_SECONDS:
+            if asked or extra_seconds or time.monotonic() - last_beat > beat_seconds:
                 yield Beat(extra_seconds or 0.0)
                 last_beat = time.monotonic()
     except StopIteration as finished:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from d4pg.runtime.contract import Beat, Message, Ready, Worker, perform
+from d4pg.runtime.contract import BEAT_SECONDS, Beat, Message, Ready, Worker, perform
 
 
 class InlineLink:
@@ -35,8 +35,9 @@ class InlineLink:
 
 class InlineLauncher:
     start_seconds = float("inf")
+    beat_seconds = BEAT_SECONDS
 
-    def start(self, make_worker: Callable[[], Worker]) -> InlineLink:
+    def start(self, make_worker: Callable[[], Worker], reserve_core: bool) -> InlineLink:
         return InlineLink(make_worker())
 
     def receive(self, links: Sequence[InlineLink], timeout: float) -> list[tuple[InlineLink, Message]]:

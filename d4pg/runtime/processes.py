@@ -13,10 +13,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from d4pg.runtime.channel import Channel
-from d4pg.runtime.contract import Fault, Message, Ready, Worker, perform
+from d4pg.runtime.contract import BEAT_SECONDS, Fault, Message, Ready, Worker, perform
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
@@ -98,11 +98,12 @@ class ProcessLink:
 
 class ProcessLauncher:
     start_seconds = 120.0
+    beat_seconds = BEAT_SECONDS
 
     def __init__(self) -> None:
         self._last_roll_call = 0.0
 
-    def start(self, make_worker: Callable[[], Worker]) -> ProcessLink:
+    def start(self, make_worker: Callable[[], Worker], reserve_core: bool) -> ProcessLink:
         return ProcessLink(make_worker)
 
     def receive(self, links: Sequence[ProcessLink], timeout: float) -> list[tuple[ProcessLink, Message]]:
@@ -112,8 +113,8 @@ class ProcessLauncher:
         messages: list[tuple[ProcessLink, Message]] = []
         listening: list[Any] = list(links)
         # Only those that had something to say may have more.
-        while listening := multiprocessing.connection.wait(listening, timeout):
-            heard = [(link, message) for link in listening if (message := link.read())]
+        while listening := cast(list[Any], multiprocessing.connection.wait(listening, timeout)):
+            heard: list[Any] = [(link, message) for link in listening if (message := link.read())]
             messages += heard
             listening, timeout = [link for link, message in heard if not isinstance(message, Fault)], 0
         if time.monotonic() - self._last_roll_call > 1:

@@ -2,17 +2,17 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from d4pg.console import warn
+from d4pg.console import notice, warn
 from d4pg.errors import Refusal, RunFailed
-from d4pg.runtime.contract import BEAT_SECONDS, Beat, Done, Fault, Launcher, Link, Ready, Worker
+from d4pg.runtime.contract import Beat, Done, Fault, Launcher, Link, Ready, Worker
 
-_MOST_STRIKES = 5
 # Time in which we were not listening, because we were busy or suspended, says little about a worker.
 _LONGEST_COUNTED_GAP = 2.0
+_LONG_WAIT = 30.0
 
 # Given how many workers have had the place before, returns what makes the next. That must pickle.
 Recipe = Callable[[int], Callable[[], Worker]]
@@ -45,16 +45,26 @@ class _Place:
 
 
 class Supervisor:
-    def __init__(self, launcher: Launcher, recipes: dict[str, Recipe], timeout: float) -> None:
+    def __init__(
+        self,
+        launcher: Launcher,
+        recipes: dict[str, Recipe],
+        timeout: float,
+        most_strikes: int = 5,
+        light: Sequence[str] = (),
+    ) -> None:
+        """`most_strikes` faults in a row in one place end the work. `light` workers reserve no core."""
+        self._most_strikes, self._light = most_strikes, light
         self._launcher, self._recipes, self._timeout = launcher, recipes, timeout
         self._places: dict[str, _Place] = {}
         self._last_poll = time.monotonic()
+        self._told_of_wait = False
         self.restarts = 0
 
     def __enter__(self) -> "Supervisor":
         try:
             for name, recipe in self._recipes.items():
-                self._places[name] = _Place(self._launcher.start(recipe(0)))
+                self._places[name] = _Place(self._launcher.start(recipe(0), name not in self._light))
         except BaseException:
             self.__exit__()
             raise
@@ -72,17 +82,20 @@ class Supervisor:
         place.jobs.append(job)
         place.link.send(job, shared)
 
-    def ask(self, jobs: dict[str, Any], give_up: Callable[[], Any] = bool) -> dict[str, Any] | None:
-        """Has each named worker do one job, again if it fails. None if `give_up` came true first."""
-        results: dict[str, Any] = {}
-        while len(results) < len(jobs):
+    def ask(self, job: Any, groups: Sequence[Sequence[str]], give_up: Callable[[], Any] = bool) -> list[Any] | None:
+        """Has one worker of each group do a job, again if it fails. None if `give_up` came true first."""
+        results: dict[int, Any] = {}
+        while len(results) < len(groups):
             if give_up():
                 return None
-            for name in jobs.keys() - results.keys():
-                if self.has_room(name):
-                    self.send(name, jobs[name])
-            results |= {event.name: event.result for event in self.poll(0.05) if isinstance(event, Finished)}
-        return results
+            for index, group in enumerate(groups):
+                free = [name for name in group if self.has_room(name)]
+                if free and index not in results and not any(self._places[name].jobs for name in group):
+                    self.send(free[0], job)
+            for event in self.poll(0.05):
+                if isinstance(event, Finished):
+                    results[next(index for index, group in enumerate(groups) if event.name in group)] = event.result
+        return [results[index] for index in range(len(groups))]
 
     def forgive(self, name: str) -> None:
         """The worker has done enough good work that its next fault is a new one, not the last one recurring."""
@@ -117,17 +130,28 @@ class Supervisor:
         for place in self._places.values():
             if place.jobs or not place.ready:
                 place.silence += gap
+        waiting = [name for name, place in self._places.items() if not place.ready and place.silence > _LONG_WAIT]
+        if waiting and not self._told_of_wait:
+            notice(f"Still waiting for room to start {', '.join(waiting)}. The work goes on with any others.")
+        self._told_of_wait = bool(waiting)
 
     def _patience(self, place: _Place) -> float:
-        return self._timeout + BEAT_SECONDS + (place.extra_seconds if place.ready else self._launcher.start_seconds)
+        return (
+            self._timeout
+            + self._launcher.beat_seconds
+            + (place.extra_seconds if place.ready else self._launcher.start_seconds)
+        )
 
     def _replace(self, name: str, reason: str) -> Lost:
         old = self._places[name]
         old.link.kill()
-        if old.strikes + 1 >= _MOST_STRIKES:
-            raise RunFailed(f"The same worker failed {_MOST_STRIKES} times in a row. The last time, {name} {reason}")
+        if old.strikes + 1 >= self._most_strikes:
+            again = (
+                f"A fault keeps recurring ({old.strikes + 1} times in a row). The last time, " if old.strikes else ""
+            )
+            raise RunFailed(f"{again}{name} {reason}")
         warn(f"Replacing {name}, which {reason}")
         self.restarts += 1
-        link = self._launcher.start(self._recipes[name](old.replacements + 1))
+        link = self._launcher.start(self._recipes[name](old.replacements + 1), name not in self._light)
         self._places[name] = _Place(link, replacements=old.replacements + 1, strikes=old.strikes + 1)
         return Lost(name, list(old.jobs))

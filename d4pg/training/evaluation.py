@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from d4pg.acting.episodes import summarise
 from d4pg.acting.policy import StoredPolicy
 from d4pg.config.settings import Settings
 from d4pg.console import warn
@@ -19,7 +20,7 @@ from d4pg.records import Episode, Evaluate, Scores
 from d4pg.runtime.supervisor import Supervisor
 from d4pg.tables import Row
 from d4pg.training.budget import Counters
-from d4pg.training.logs import Logs, summarise
+from d4pg.training.logs import Logs
 from d4pg.training.workers import EVALUATOR, episodes_side_by_side
 
 _SHORTEST_GAP = 0.5  # seconds between evaluations, at the start of a run

@@ -109,15 +109,15 @@ class _Launch:
             return self._report(status)
 
     def _train(self, supervisor: Supervisor) -> str:
-        names = (agent_name(0), EVALUATOR)
+        groups = [[agent_name(index) for index in range(self._plan.settings.agents)], [EVALUATOR]]
         try:
-            tasks = supervisor.ask(dict.fromkeys(names, Describe()), give_up=lambda: self._signals.received)
+            tasks = supervisor.ask(Describe(), groups, give_up=lambda: self._signals.received)
         finally:
             self._counters.agent_restarts += supervisor.restarts
         if tasks is None:
             return "interrupted"
-        task = tasks[names[0]]
-        self._plan = fit_to_task(self._plan, task, tasks[EVALUATOR])
+        task = tasks[0]
+        self._plan = fit_to_task(self._plan, *tasks)
         settings, folder = self._plan.settings, self._open_folder()
         algorithm = ALGORITHMS[settings.ALGO]
         say(f"Training {settings.ALGO} on {self._plan.env_name} in {_short(folder.path)}")

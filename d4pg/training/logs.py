@@ -1,11 +1,11 @@
 """What a run shows and writes down as it goes: the progress bar, TensorBoard and the CSV files."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 
+from d4pg.acting.episodes import summarise
 from d4pg.console import progress_bar, say, warn
 from d4pg.records import Episode
 from d4pg.tables import Row, Table
@@ -18,20 +18,6 @@ _PLAIN_LINE_SECONDS = 10.0
 _WARNINGS_IN_FULL = 10
 _EVALUATION_COLUMNS = ("seconds", "env_steps", "updates", "mean_return", "std_return")
 _EPISODE_COLUMNS = ("env_steps", "agent", "steps", "return", "score", "top_probability", "ending")
-
-
-def summarise(episodes: Iterable[Episode]) -> dict[str, float]:
-    """Means over the episodes that have each number."""
-    numbers = defaultdict(list)
-    for episode in episodes:
-        own = {"return": episode.total_reward, "episode_steps": episode.steps}
-        own |= {"predicted_value": episode.predicted_value, "realised_value": episode.realised_value}  # type: ignore[dict-item]
-        # The prefix also keeps a spreadsheet from taking a user's key for a formula.
-        own |= {"success_rate" if key == "is_success" else f"info/{key}": value for key, value in episode.info.items()}
-        for name, value in own.items():
-            if value is not None:
-                numbers[name].append(value)
-    return {name: float(np.mean(values)) for name, values in numbers.items()}
 
 
 class Logs:

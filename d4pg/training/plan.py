@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from d4pg.algorithms import ALGORITHMS
+from d4pg.algorithms import ALGORITHMS, refuse_unfit_actions
 from d4pg.config.fields import rules
 from d4pg.config.resolve import LIMITS, available_memory, check_values, resolve
 from d4pg.config.settings import Settings
 from d4pg.console import notice
 from d4pg.envs import naming
-from d4pg.envs.spaces import in_words
 from d4pg.envs.task import Task
 from d4pg.errors import Refusal
 from d4pg.files import Archive, from_json, to_json
@@ -134,14 +133,7 @@ def _refuse_changes(stored: dict[str, Any], settings: Settings) -> None:
 def fit_to_task(plan: Plan, task: Task, evaluation_task: Task) -> Plan:
     """Checks the settings against the environment, and fills in those that depend on it."""
     settings, algorithm = plan.settings, ALGORITHMS[plan.settings.ALGO]
-    kind = task.action_space["kind"]
-    if kind not in algorithm.action_kinds:
-        others = ", ".join(name for name, other in ALGORITHMS.items() if kind in other.action_kinds)
-        words = "discrete" if kind == "Discrete" else "continuous"
-        raise Refusal(
-            f"{settings.ALGO} does not take {words} actions, and this environment's are "
-            f"{in_words(task.action_space)}. Set ALGO to one of {others}."
-        )
+    refuse_unfit_actions(settings.ALGO, task)
     if not task.fits(evaluation_task):
         raise Refusal("EVAL_ENV_KWARGS changes the size of the observations or actions. Keep them as in training.")
     if plan.checkpoint is not None:

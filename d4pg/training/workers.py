@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
@@ -51,7 +50,7 @@ def supervise(settings: Settings, env_name: str, launch: int) -> Supervisor:
         return functools.partial(Evaluator, evaluation_source, Controls.of(s), s.DISCOUNT_RATE, first_index)
 
     recipes: dict[str, Recipe] = {agent_name(index): functools.partial(agent, index) for index in range(s.agents)}
-    return Supervisor(launcher, {**recipes, EVALUATOR: evaluator}, s.AGENT_TIMEOUT)
+    return Supervisor(launcher, {**recipes, EVALUATOR: evaluator}, s.AGENT_TIMEOUT, light=[EVALUATOR])
 
 
 def _launcher(settings: Settings, sources: list[EnvSource]) -> tuple[Launcher, list[EnvSource]]:
@@ -59,5 +58,5 @@ def _launcher(settings: Settings, sources: list[EnvSource]) -> tuple[Launcher, l
         return InlineLauncher() if settings.LAUNCHER == "inline" else ProcessLauncher(), sources
     from d4pg.runtime.cluster import RayLauncher
 
-    root = sources[0].root() or Path.cwd()
-    return RayLauncher(settings.RAY_ADDRESS, sources[0].root()), [source.relative_to(root) for source in sources]
+    root = sources[0].root()
+    return RayLauncher(settings.RAY_ADDRESS, root), [source.relative_to(root) if root else source for source in sources]

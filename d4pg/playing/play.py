@@ -1,0 +1,173 @@
+"""Playing a saved policy."""
+
+import contextlib
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d4pg.acting.episodes import Player, drain
+from d4pg.acting.network import Network
+from d4pg.acting.policy import StoredPolicy
+from d4pg.config.resolve import check_values
+from d4pg.config.settings import IN_RUN_DIR, PlaySettings
+from d4pg.console import notice, say, warn
+from d4pg.envs.naming import canonical_name, folder_name
+from d4pg.envs.source import has_display
+from d4pg.errors import Refusal
+from d4pg.playing.finding import SHIPPED, find_policy
+from d4pg.playing.recording import Recording
+from d4pg.playing.steering import Steering
+from d4pg.playing.window import Window
+
+_WHICH_POLICY = ("ACTOR_MODEL_DIR", "RUN_DIR")
+
+
+def play(train_params: dict[str, Any], play_params: dict[str, Any], typed: dict[str, Any]) -> None:
+    settings = _settings(train_params, play_params, typed)
+    algo = train_params.get("ALGO")
+    file = find_policy(settings, algo if isinstance(algo, str) else None)
+    stored = StoredPolicy.read(file)
+    critic = _critic(settings, stored)
+    _refuse_unfit_options(settings, stored)
+    say(f"Playing {file}")
+    controls = stored.task.controls
+    controls = dataclasses.replace(controls, max_episode_steps=settings.MAX_EP_LENGTH or controls.max_episode_steps)
+    draws = settings.RECORD_DIR is not None or settings.RENDER
+    source = stored.source(_env(settings, typed, stored), settings.ENV_KWARGS)
+    simulator = source.make(controls, render_mode="rgb_array" if draws else None)
+    with contextlib.closing(simulator.env):
+        stored.refuse_unfit(simulator.task)
+        fps = simulator.env.fps / controls.action_repeat
+        recording = Recording(settings, stored, _record_folder(settings, file), file.stem.replace(".", "_"), fps)
+        steering = Steering(settings, stored.network, critic, stored.task.actions())
+        window = Window(stored.env, fps) if settings.RENDER else None
+        with contextlib.closing(recording):
+            _Show(settings, simulator, steering, recording, window, critic.support).run()
+    for path in recording.files:
+        print(f"Wrote {path}")
+
+
+def _settings(train_params: dict[str, Any], play_params: dict[str, Any], typed: dict[str, Any]) -> PlaySettings:
+    inherited = {name: train_params[name] for name in ("ENV", "RUN_DIR") if train_params.get(name) is not None}
+    values = inherited
+    for given in (play_params, typed):
+        layer = check_values(PlaySettings, given)
+        # A later way of naming the policy replaces an earlier one.
+        renames = any(layer.get(name) is not None for name in ("ALGO", *_WHICH_POLICY))
+        renames |= given is typed and layer.get("ENV") not in (None, values.get("ENV"))
+        values = {name: value for name, value in values.items() if not (renames and name in _WHICH_POLICY)}
+        values |= {name: value for name, value in layer.items() if value is not None or name != "ENV"}
+    return PlaySettings(**check_values(PlaySettings, values))
+
+
+def _env(settings: PlaySettings, typed: dict[str, Any], stored: StoredPolicy) -> Any:
+    """A params file's ENV is for its own runs: a policy from elsewhere keeps its environment."""
+    if typed.get("ENV") is not None or settings.ENV is None:
+        return settings.ENV
+    with contextlib.suppress(Refusal):
+        if folder_name(canonical_name(settings.ENV)) == folder_name(stored.env):
+            return settings.ENV
+    return None
+
+
+def _critic(settings: PlaySettings, stored: StoredPolicy) -> Network:
+    if settings.CRITIC_MODEL_DIR is None:
+        return stored.network
+    other = StoredPolicy.read(settings.CRITIC_MODEL_DIR)
+    if not other.task.fits(stored.task) or other.network.head != stored.network.head:
+        raise Refusal("CRITIC_MODEL_DIR is for another task or algorithm. Give a policy file of the same kind.")
+    return other.network
+
+
+def _refuse_unfit_options(settings: PlaySettings, stored: StoredPolicy) -> None:
+    if settings.SHOW_CRITIC and stored.network.support is None:
+        raise Refusal(f"SHOW_CRITIC draws D4PG's distribution, and this policy is {stored.algo}'s. Use PRINT_STEPS.")
+    if settings.SNAPSHOT_STEP is not None and not stored.task.observer().is_image:
+        raise Refusal("SNAPSHOT_STEP needs a policy that sees images. Use RECORD_CSV for this one's observations.")
+    if settings.RENDER and not has_display():
+        raise Refusal("RENDER needs a display, and there is none. Remove it: a GIF is recorded all the same.")
+    if settings.ACTION_MODE == "sample" and stored.network.head == "deterministic":
+        notice('D4PG\'s policy is deterministic, so ACTION_MODE="sample" plays as "greedy" does.')
+
+
+def _record_folder(settings: PlaySettings, file: Path) -> Path:
+    if settings.RECORD_DIR not in (None, IN_RUN_DIR):
+        return Path(str(settings.RECORD_DIR)).expanduser()
+    if file.parent == SHIPPED:
+        return Path("data", file.stem, "videos")
+    return file.parent.parent / "videos" if file.parent.name == "policies" else Path("videos")
+
+
+class _Show:
+    def __init__(
+        self,
+        settings: PlaySettings,
+        simulator: Any,
+        steering: Steering,
+        recording: Recording,
+        window: Window | None,
+        support: np.ndarray | None,
+    ) -> None:
+        self._settings, self._steering, self._recording = settings, steering, recording
+        self._window, self._support = window, support
+        self._warnings: list[str] = []
+        self._player = Player(simulator, "play", self._warnings)
+        self._draws = recording.wants_frames or window is not None
+
+    def run(self) -> None:
+        returns = []
+        for number in range(1, self._settings.NUM_EPS_PLAY + 1):
+            whole = self._episode(number)
+            episode = self._player.episode
+            for text in drain(self._warnings):
+                warn(text)
+            score = f", score {episode.info['score']:g}" if "score" in episode.info else ""
+            ending = episode.ending.replace("_", " ") or "quit"
+            print(
+                f"Episode {number}: return {episode.total_reward:.6g}{score}, {episode.steps} steps ({ending})",
+                flush=True,
+            )
+            if not whole:
+                break
+            returns.append(episode.total_reward)
+        if len(returns) > 1:
+            print(f"Mean return {np.mean(returns):.6g} over {len(returns)} episodes")
+
+    def _episode(self, number: int) -> bool:
+        """False if the user quit."""
+        player, beyond = self._player, 0.0
+        seen = _finish(player.reset(self._settings.RANDOM_SEED + number - 1))
+        self._steering.reset()
+        while not player.episode.ending:
+            place, frame = (number, player.episode.steps), self._frame()
+            self._recording.look(place, seen)
+            if self._window and frame is not None and not self._window.show(frame):
+                break
+            if (decision := self._steering.decide(seen, place[1])) is None:
+                break
+            if step := player.step(np.copy(decision.action) if np.ndim(decision.action) else decision.action):
+                self._recording.add(place, frame, seen, decision, step.reward)
+                seen = step.observation
+            time.sleep(self._settings.DELAY)
+        if player.episode.ending != "terminated":
+            beyond = self._steering.value(seen)
+        self._recording.end_episode(self._support, beyond)
+        return bool(player.episode.ending)
+
+    def _frame(self) -> np.ndarray | None:
+        frame = self._player.simulator.env.picture() if self._draws else None
+        if self._draws and frame is None:
+            self._draws = False
+            notice('The environment draws nothing: render() should return an RGB array under render_mode="rgb_array".')
+        return frame
+
+
+def _finish(work: Any) -> Any:
+    try:
+        while True:
+            next(work)
+    except StopIteration as done:
+        return done.value

@@ -1,0 +1,109 @@
+"""What is kept of a played episode: a video, a table of steps and a snapshot."""
+
+import contextlib
+import csv
+import itertools
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from d4pg.acting.policy import StoredPolicy
+from d4pg.config.settings import PlaySettings
+from d4pg.playing import pictures
+from d4pg.playing.steering import Decision
+from d4pg.playing.video import at_size, writer_for
+
+
+class _Spool:
+    """Frames waiting on the disk, since the return that follows each is known only at the episode's end."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._entries: list[tuple[int, tuple[int, ...]] | None] = []
+
+    def add(self, frame: np.ndarray | None) -> None:
+        self._entries.append(None if frame is None else (self._file.write(zlib.compress(frame.data, 1)), frame.shape))
+
+    def drain(self) -> Iterator[np.ndarray | None]:
+        with self._file:
+            self._file.seek(0)
+            for entry in self._entries:
+                yield entry and np.frombuffer(zlib.decompress(self._file.read(entry[0])), np.uint8).reshape(entry[1])
+
+
+class Recording:
+    """All the episodes of one play go into one video, under a name that no file has yet."""
+
+    def __init__(self, settings: PlaySettings, stored: StoredPolicy, folder: Path, name: str, fps: float) -> None:
+        self._settings, self._stored, self._fps = settings, stored, fps
+        self._video_class = None if settings.RECORD_DIR is None else writer_for(settings.RECORD_FORMAT)
+        names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        taken = {path.name.partition(".")[0] for path in folder.glob("*")}
+        self._stem = folder / next(name for name in names if name not in taken)
+        self._open = contextlib.ExitStack()
+        self._video: Any = None
+        self._table: Any = None
+        self._shape: tuple[int, ...] = ()
+        self._spool = _Spool()
+        self._distributions: list[np.ndarray | None] = []
+        self._rewards: list[float] = []
+        self.files: list[Path] = []
+
+    @property
+    def wants_frames(self) -> bool:
+        return self._video_class is not None
+
+    def add(
+        self, place: tuple[int, int], frame: np.ndarray | None, seen: np.ndarray, decision: Decision, reward: float
+    ) -> None:
+        """`place` is the episode and the step."""
+        if self._settings.SHOW_CRITIC and self.wants_frames:
+            self._spool.add(frame)
+            self._distributions.append(decision.distribution)
+            self._rewards.append(reward)
+        elif frame is not None and self.wants_frames:
+            self._add_frame(frame)
+        if self._settings.RECORD_CSV:
+            self._add_row(place, seen, decision, reward)
+
+    def look(self, place: tuple[int, int], seen: np.ndarray) -> None:
+        if place[1] == self._settings.SNAPSHOT_STEP:
+            picture = pictures.snapshot(seen, self._stored.task.controls.frame_stack)
+            Image.fromarray(picture).save(self._new_file(".episode{}_step{}.png".format(*place)))
+
+    def end_episode(self, support: np.ndarray | None, beyond: float) -> None:
+        if support is not None and self._rewards:
+            realised = pictures.realised_returns(self._rewards, self._stored.discount, beyond)
+            panel = pictures.CriticPanel(support, np.array(self._distributions), realised)
+            for step, frame in enumerate(self._spool.drain()):
+                self._add_frame(panel.beside(frame, step))
+            self._spool, self._distributions, self._rewards = _Spool(), [], []
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _add_frame(self, frame: np.ndarray) -> None:
+        if self._video is None and self._video_class is not None:
+            self._video = self._video_class(self._new_file(f".{self._settings.RECORD_FORMAT}"), self._fps)
+            self._shape = frame.shape
+            self._open.callback(self._video.close)
+        self._video.add(at_size(frame, self._shape))
+
+    def _add_row(self, place: tuple[int, int], seen: np.ndarray, decision: Decision, reward: float) -> None:
+        latest = np.split(seen, self._stored.task.controls.frame_stack, -1)[-1] if seen.ndim == 1 else np.zeros(0)
+        action = np.ravel(decision.action)
+        if self._table is None:
+            self._table = csv.writer(self._open.enter_context(self._new_file(".csv").open("w", newline="")))
+            columns = [f"observation_{i}" for i in range(len(latest))] + [f"action_{i}" for i in range(len(action))]
+            self._table.writerow(["episode", "step", *columns, "reward", "value"])
+        self._table.writerow([*place, *latest, *action, reward, decision.value])
+
+    def _new_file(self, ending: str) -> Path:
+        self._stem.parent.mkdir(parents=True, exist_ok=True)
+        self.files.append(self._stem.with_name(self._stem.name + ending))
+        return self.files[-1]

@@ -1,0 +1,216 @@
+"""Workers as actors on the user's Ray cluster."""
+
+import contextlib
+import glob
+import logging
+import os
+import pickle
+import re
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import d4pg
+from d4pg.errors import Refusal, require
+from d4pg.runtime.contract import Beat, Fault, Message, Ready, Worker, perform
+from d4pg.runtime.processes import ONE_THREAD
+
+_CONNECT_SECONDS = 20.0
+_CLOSING_SECONDS = 2.0
+_NOT_SHIPPED = ["/data/", "/ckpts/", "/logs/", "/video/", "/videos/", ".*", "venv/", "__pycache__/", "*.egg-info/"]
+_UNCHANGED = "unchanged"
+
+
+class RayLink:
+    """One call is under way at a time, and each returns one message."""
+
+    def __init__(self, actor: Any, make_worker: Callable[[], Worker], publish: Callable[[Any], Any]) -> None:
+        self.actor, self._publish = actor, publish
+        self._jobs: deque[tuple[Any, Any]] = deque()
+        self._shared: Any = None
+        self.call = actor.begin.remote(d4pg.__version__, pickle.dumps(make_worker))
+
+    def send(self, job: Any, shared: Any) -> None:
+        self._jobs.append((job, _UNCHANGED if shared is self._shared else self._publish(shared)))
+        self._shared = shared
+        if self.call is None:
+            self._next_job()
+
+    def read(self) -> Message:
+        import ray
+
+        try:
+            message = ray.get(self.call)
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            return Fault(f"Ray could not bring the simulator's files to a node: {error}", refusal=True)
+        except ray.exceptions.RayError as error:
+            return Fault(f"was lost with its process or its node ({type(error).__name__})")
+        if isinstance(message, str):
+            return Fault(message, refusal=True)
+        if isinstance(message, Beat):
+            self.call = self.actor.advance.remote()
+        elif not isinstance(message, Fault):
+            self._next_job()
+        return message
+
+    def kill(self) -> None:
+        import ray
+
+        ray.kill(self.actor)
+
+    def _next_job(self) -> None:
+        self.call = self.actor.take.remote(*self._jobs.popleft()) if self._jobs else None
+
+
+def _host_class() -> type:
+    """Defined in a function so that it travels by value: it must run where d4pg is missing or differs."""
+
+    class Host:
+        def begin(self, version: str, recipe: bytes) -> Any:
+            import pickle
+            import socket
+            import sys
+
+            sys.stdout = sys.stderr
+            try:
+                from d4pg import __version__ as found
+            except ImportError:
+                found = "missing"
+            if found != version:
+                return (
+                    f"The package version differs between nodes: d4pg is {version} here and {found} on "
+                    f"{socket.gethostname()}. Install the same version on every node."
+                )
+            from d4pg.runtime.cluster import Stage
+
+            self.stage = Stage(pickle.loads(recipe)())
+            return self.stage.advance()
+
+        def take(self, job: Any, shared: Any) -> Any:
+            return self.stage.take(job, shared)
+
+        def advance(self) -> Any:
+            return self.stage.advance()
+
+        def close(self) -> None:
+            self.stage.worker.close()
+
+    return Host
+
+
+class Stage:
+    """A worker's side of a RayLink."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self._shared = worker, None
+        self._work: Iterator[Message] = iter([Ready()])
+
+    def take(self, job: Any, shared: Any) -> Message:
+        self._shared = self._shared if isinstance(shared, str) else shared
+        self._work = perform(self.worker, job, self._shared, RayLauncher.beat_seconds)
+        return self.advance()
+
+    def advance(self) -> Message:
+        message = next(self._work)
+        if isinstance(message, Fault):
+            with contextlib.suppress(Exception):
+                self.worker.close()
+        return message
+
+
+class RayLauncher:
+    start_seconds = float("inf")  # an actor waits for as long as the cluster has no room
+    beat_seconds = 1.0  # each costs a round trip, during which the worker waits
+
+    def __init__(self, address: str | None, folder: Path | None) -> None:
+        """`folder` holds the user's code, and becomes each worker's current folder."""
+        require("ray", 'LAUNCHER="ray"', "ray")
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        import ray
+
+        environment: dict[str, Any] = {"env_vars": ONE_THREAD}
+        if folder is not None:
+            environment |= {"working_dir": str(folder), "excludes": _not_shipped(folder)}
+        if ray.is_initialized():
+            raise Refusal("This program has already called ray.init(). Leave that to d4pg, and give it RAY_ADDRESS.")
+        _connect(address, environment)
+        self._actors = ray.remote(scheduling_strategy="SPREAD")(_host_class())
+        self._published: deque[tuple[Any, Any]] = deque(maxlen=4)
+
+    def start(self, make_worker: Callable[[], Worker], reserve_core: bool) -> RayLink:
+        return RayLink(self._actors.options(num_cpus=int(reserve_core)).remote(), make_worker, self._publish)
+
+    def receive(self, links: Sequence[RayLink], timeout: float) -> list[tuple[RayLink, Message]]:
+        import ray
+
+        calls = {link.call: link for link in links if link.call is not None}
+        if not calls:
+            time.sleep(timeout)
+        if not calls or not ray.wait(list(calls), timeout=timeout)[0]:
+            return []
+        return [
+            (calls[call], calls[call].read()) for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]
+        ]
+
+    def close(self, links: Sequence[RayLink]) -> None:
+        import ray
+
+        if links:
+            ray.wait([link.actor.close.remote() for link in links], num_returns=len(links), timeout=_CLOSING_SECONDS)
+        ray.shutdown()  # its actors end with the job
+
+    def _publish(self, shared: Any) -> Any:
+        """Puts each object into the store once, however many workers get it."""
+        import ray
+
+        for known, reference in self._published:
+            if known is shared:
+                return reference
+        self._published.append((shared, ray.put(shared)))
+        return self._published[-1][1]
+
+
+def _not_shipped(folder: Path) -> list[str]:
+    """Runs and virtual environments too, whatever they are called."""
+    marks = [mark for pattern in ("*/pyvenv.cfg", "*/eval.csv", "*/*/eval.csv") for mark in folder.glob(pattern)]
+    return _NOT_SHIPPED + [f"/{glob.escape(mark.parent.relative_to(folder).as_posix())}/" for mark in marks]
+
+
+def _connect(address: str | None, environment: dict[str, Any]) -> None:
+    import ray
+
+    address = address.strip() if address else "auto"  # with none at all, Ray would start a cluster
+    if address != "auto" and not re.fullmatch(r"[^/\s]+:[0-9]+", address):
+        raise Refusal(f"RAY_ADDRESS must be the head's host:port, such as 10.0.0.1:6379, not {address!r}.")
+    problems: list[BaseException] = []
+
+    def connect() -> None:
+        try:
+            ray.init(address, runtime_env=environment, logging_level=logging.ERROR)
+        except BaseException as error:
+            problems.append(error)
+
+    # In a thread, because Ray would go on trying for minutes.
+    thread = threading.Thread(target=connect, daemon=True)
+    thread.start()
+    thread.join(_CONNECT_SECONDS)
+    if thread.is_alive() and ray.is_initialized():  # it is sending the files
+        thread.join()
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))  # Ray's native code has taken it
+    if problems and isinstance(problems[0], ray.exceptions.AuthenticationError):
+        raise Refusal(
+            f"Token authentication failed at RAY_ADDRESS={address}. Copy the cluster's token to ~/.ray/auth_token "
+            "on this machine, or put it in RAY_AUTH_TOKEN."
+        )
+    if thread.is_alive() or (problems and isinstance(problems[0], ConnectionError)):
+        raise Refusal(
+            f"There is no Ray cluster at RAY_ADDRESS={address}, or this machine has not joined it. Start the head "
+            "here with `ray start --head`, or join it with `ray start --address=HOST:PORT`."
+        )
+    if problems:
+        raise Refusal(f"Ray at RAY_ADDRESS={address} refused the run: {problems[0]}")

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from helpers import Rig, finish, quick, raw_rollouts, source_of
+
+from d4pg.acting.evaluator import Evaluator
+from d4pg.acting.exploration import Noise
+from d4pg.config.resolve import resolve
+from d4pg.envs.task import Controls
+from d4pg.records import Describe, Evaluate
+from d4pg.training.workers import supervise
+
+
+def test_no_step_is_lost_repeated_or_carried_across_a_reset():
+    rig = Rig(ENV="simulators:Counting", ENVS_PER_AGENT=3, NUM_AGENTS=2, index=1, N_STEP_RETURNS=3, DISCOUNT_RATE=1.0)
+    reports = [rig.collect(steps) for steps in (3, 12, 27)]
+    rows = np.concatenate([report.experience for report in reports])
+    assert sorted(map(tuple, rows["observations"])) == [(index, count) for index in (3, 4, 5) for count in range(14)]
+    for row in rows:
+        start, end = int(row["observations"][1]), int(row["next_observations"][1])
+        assert end == min(start + 3, start // 7 * 7 + 7)
+        assert row["rewards"] == sum(range(start + 1, end + 1))
+    assert [episode.steps for report in reports for episode in report.episodes] == [7] * 6
+
+
+def test_seed_0_gives_each_agent_each_replacement_and_each_resume_its_own_episodes():
+    settings, firsts = resolve({"ENV": "Pendulum-v1", "NUM_AGENTS": 2, "RANDOM_SEED": 0}, "", False), []
+    for launch, name, replacements in [(1, "agent 0", 0), (1, "agent 1", 0), (1, "agent 0", 1), (2, "agent 0", 0)] * 2:
+        agent = supervise(settings, "Pendulum-v1", launch)._recipes[name](replacements)()
+        finish(agent.run(Describe(), None))
+        firsts.append(agent._players[0].episode.total_reward)
+    assert len(set(firsts)) == 4 and firsts[:4] == firsts[4:]
+
+
+def test_the_stored_action_is_the_clipped_one_that_was_executed():
+    rig = Rig(raw_rollouts, ENV="simulators:Scripted", NOISE_SCALE=3.0)
+    stored = rig.collect(50).experience.actions[:, 0]
+    assert np.abs(stored).max() == 1
+    np.testing.assert_array_equal(stored, rig.agent._players[0].simulator.env.env.actions)
+
+
+@pytest.mark.parametrize(("episodes", "share"), [(0, 1), (1, 0.5), (100, 0.25)])
+def test_noise_has_a_scale_for_each_agent_and_decays_to_its_floor(episodes, share):
+    rig = Rig(ENV="simulators:Tracking", NUM_AGENTS=3, NOISE_SCALE=0.1, NOISE_SPREAD=2.0, NOISE_DECAY=0.5)
+    network = rig.learner.acting_network()
+    for agent, scale in enumerate([0.05, 0.1, 0.2]):
+        noise = Noise(rig.settings, agent, rig.task.actions(), np.random.default_rng(0))
+        actions = [noise.around(np.zeros((1, 1)), network, episodes) for _ in range(4000)]
+        assert np.std(actions) == pytest.approx(scale * share, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ((0, "step", 14, "observation"), "agent 0, step 14 (step 4 of its episode): observation[0] (feature 0) is nan"),
+        ((0, "step", 14, "reward"), "agent 0, step 14 (step 4 of its episode): the reward is inf"),
+        ((0, "reset", 2, "observation"), "agent 0, step 10 (step 0 of its episode): observation[0]"),
+    ],
+)
+def test_a_non_finite_number_is_dropped_and_named(fault, words):
+    report = Rig(ENV="simulators:faulty", ENV_KWARGS={"faults": [fault]}).collect(40, at_random=True)
+    assert len(report.warnings) == 1 and words in report.warnings[0]
+    assert np.isfinite(report.experience.view(np.float32)).all()
+    assert np.isfinite(
+        [*report.statistics.lowest, *report.statistics.highest, *report.statistics.observations.mean]
+    ).all()
+    assert report.statistics.observations.count == (39 if fault[1] == "step" else 40)
+
+
+def test_a_simulator_that_gives_nothing_finite_is_an_error():
+    with pytest.raises(FloatingPointError, match="in a row"):
+        Rig(ENV="simulators:Scripted", ENV_KWARGS={"reward": np.nan}).collect(200)
+
+
+def test_clipped_rewards_are_learnt_from_and_raw_returns_are_logged():
+    report = Rig(
+        raw_rollouts, **quick("PPO", ENV="simulators:Constant", ENV_KWARGS={"gain": 5}, REWARD_CLIP=1.0)
+    ).collect(10)
+    assert report.experience.rewards.max() == 1 and report.episodes[0].total_reward == 50
+
+
+def test_episodes_score_the_same_side_by_side_as_alone():
+    network = Rig(**quick("PPO", RECURRENT=True)).shake().learner.policy_network()
+    evaluator = Evaluator(source_of("simulators:Tracking"), Controls(), 0.9, 0)
+
+    def returns(*seeds):
+        return [episode.total_reward for episode in finish(evaluator.run(Evaluate(seeds), network)).episodes]
+
+    assert returns(1, 2, 3) == pytest.approx(returns(1) + returns(2) + returns(3), rel=1e-5)

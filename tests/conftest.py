@@ -1,0 +1,19 @@
+import sys
+
+import pytest
+from hypothesis import settings
+
+from d4pg.learning import startup
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection():
+    startup.start(threads=1)  # before a test module imports TensorFlow with its default threads
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))

@@ -1,0 +1,125 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import simulator_of
+from simulators import Scripted
+
+from d4pg import Refusal
+from d4pg.envs.task import Controls
+
+
+def observed(space, observation, **controls):
+    return simulator_of(Scripted, Controls(**controls), observation_space=space, observation=observation).reset(0)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(-np.inf, np.inf, (2, 3), np.float64),
+        spaces.Box(0, 1, ()),
+        spaces.Box(-5, 5, (4,), np.int16),
+        spaces.Discrete(4, start=-2),
+        spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[1, 0], [0, -1]]),
+        spaces.MultiBinary([2, 2]),
+        spaces.Dict(b=spaces.Tuple([spaces.Discrete(2), spaces.Dict(x=spaces.Box(0, 1, (2,)))]), a=spaces.Discrete(3)),
+        spaces.Tuple([spaces.Box(0, 1, (1,)), spaces.Dict(x=spaces.Discrete(2))]),
+    ],
+)
+def test_observations_flatten_as_gymnasium_flattens_them(space):
+    space.seed(0)
+    sample = space.sample()
+    np.testing.assert_allclose(observed(space, sample), gymnasium.spaces.flatten(space, sample), rtol=1e-6)
+
+
+@pytest.mark.parametrize("observation", [0.5, [0.5], (0.5,), np.float64(0.5), np.array([[0.5]])])
+def test_lists_and_scalars_stand_for_arrays(observation):
+    assert observed(spaces.Box(0, 1, (1,)), observation).tolist() == [0.5]
+
+
+def test_a_reused_buffer_is_copied():
+    buffer = np.ones(1, np.float32)
+    simulator = simulator_of(lambda: Scripted(observation=buffer))
+    first = simulator.reset(0)
+    simulator.env.env.observation[:] = 2
+    assert first.tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("space", "observation", "words"),
+    [
+        (spaces.Box(0, 1, (2,)), [1, 2, 3], "does not fit observation_space"),
+        (spaces.Dict(a=spaces.Discrete(2)), {"b": 1}, r"observation\['a'\]"),
+        (spaces.Discrete(2), 2, "out of range"),
+        (spaces.Text(3), "abc", "Text observations"),
+        (spaces.Dict(camera=spaces.Box(0, 255, (96, 96, 3), np.uint8)), None, "must be the whole observation"),
+    ],
+)
+def test_unfit_observations_are_refused(space, observation, words):
+    with pytest.raises(Refusal, match=words):
+        observed(space, observation)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(np.float32([0.1, -3, 2]), np.float32([0.7, 1e4, 2])),
+        spaces.Box(-0.1, 0.3, (2, 2), np.float64),
+        spaces.Box(0, 5, ()),
+        spaces.Box(-3, 4, (2,), np.int32),
+    ],
+)
+def test_actions_are_inside_the_space_and_reach_its_bounds(space):
+    actions = simulator_of(Scripted, action_space=space).task.actions()
+    given = actions.to_simulator(np.float32([-1, 1, -7, 7, 0.3])[:, None].repeat(actions.size, 1))
+    assert all(space.contains(action) and action.dtype == space.dtype for action in given)
+    np.testing.assert_allclose(given[:2], [space.low, space.high], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("space", "words"),
+    [
+        (spaces.Box(-np.inf, np.inf, (1,)), "limits of your actuators"),
+        (spaces.Box(0, np.finfo(np.float32).max, (1,)), "infinite bounds"),
+        (spaces.MultiDiscrete([2, 2]), "MultiDiscrete actions"),
+    ],
+)
+def test_unfit_actions_are_refused(space, words):
+    with pytest.raises(Refusal, match=words):
+        simulator_of(Scripted, action_space=space)
+
+
+PICTURE = np.random.default_rng(0).integers(256, size=(10, 12, 4)).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("given", "high", "expected"),
+    [
+        (PICTURE[..., :3], 255, PICTURE[..., :3]),
+        (PICTURE[..., :3].transpose(2, 0, 1), 255, PICTURE[..., :3]),
+        (PICTURE[..., 0], 255, PICTURE[..., :1]),
+        (PICTURE, 255, PICTURE),
+        (PICTURE[..., :3] / np.float32(255), 1, PICTURE[..., :3]),
+        (PICTURE[..., :3].astype(np.float64), 255, PICTURE[..., :3]),
+    ],
+)
+def test_images_come_out_as_uint8_with_channels_last(given, high, expected):
+    found = observed(spaces.Box(0, high, given.shape, given.dtype), given)
+    assert found.dtype == np.uint8
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_resizing_and_greyscale_take_frames_as_rgb():
+    red = np.full((20, 30, 3), (255, 0, 0), np.uint8)
+    found = observed(spaces.Box(0, 255, red.shape, np.uint8), red, frame_size=8, greyscale=True, frame_stack=2)
+    assert found.shape == (8, 8, 2) and (found == 76).all()
+    with pytest.raises(Refusal, match="GREYSCALE need an image"):
+        observed(spaces.Box(0, 1, (3,)), [0, 0, 0], greyscale=True)
+
+
+def test_a_stack_starts_as_the_first_frame_repeated():
+    simulator = simulator_of("simulators:Counting", Controls(frame_stack=3))
+    action = np.zeros(1, np.float32)
+    assert simulator.reset(0)[1::2].tolist() == [0, 0, 0]
+    assert [simulator.step(action).observation[1::2].tolist() for _ in range(2)] == [[0, 0, 1], [0, 1, 2]]
+    assert simulator.reset()[1::2].tolist() == [2, 2, 2]

@@ -1,0 +1,92 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import Rig, raw_rollouts
+from hypothesis import given
+from hypothesis import strategies as st
+
+from d4pg.experience import ring
+from d4pg.experience.frames import FramePacker
+from d4pg.experience.limiter import Limiter, Pace
+from d4pg.experience.nstep import NStepPacker, transition_layout
+from d4pg.experience.replay import Replay
+from d4pg.files import Archive, write_archive
+
+
+@given(st.lists(st.integers(0, 12), max_size=8), st.integers(1, 9))
+def test_a_ring_holds_the_newest_rows(sizes, capacity):
+    store, count = ring.Ring(capacity, int), 0
+    for size in sizes:
+        where = store.add(np.arange(count, count + size))
+        count += size
+        assert store.rows[where].tolist() == list(range(count - len(where), count))
+    assert sorted(store.rows[: len(store)]) == list(range(max(0, count - capacity), count))
+
+
+@pytest.mark.parametrize("filled", [0, 13, 45])
+def test_a_snapshot_is_unchanged_by_what_is_added_while_it_is_written(filled, monkeypatch):
+    monkeypatch.setattr(ring, "_CHUNK_BYTES", 32)
+    store, restored = ring.Ring(30, int), ring.Ring(30, int)
+    store.add(np.arange(filled) + 1)
+    expected = store.rows.copy()
+    chunks = store.snapshot("rows")
+
+    def disturbed():
+        for chunk in chunks:
+            store.add(np.full(11, -1))
+            yield chunk
+
+    write_archive(Path("a.npz"), {"format": "test", "format_version": 1}, disturbed())
+    restored.restore(Archive(Path("a.npz"), "test", 1), "rows")
+    assert restored.added == filled
+    assert restored.rows.tolist() == expected.tolist()
+
+
+def test_alpha_beta_and_epsilon():
+    rig = Rig(ENV="simulators:Tracking", N_STEP_RETURNS=1)
+    replay = Replay(transition_layout(rig.settings, rig.task), 10, alpha=0.5, epsilon=1)
+    replay.add(0, rig.collect(2, at_random=True).experience)
+    replay.prioritise(np.arange(2), np.array([0, 8], np.float32))  # priorities 1 and 3
+    indices, weights = replay.sample(2, 4, beta=1, rng=np.random.default_rng(0))
+    assert indices.tolist() == [[0, 1, 1, 1]] * 2
+    np.testing.assert_allclose(weights, [[2, 2 / 3, 2 / 3, 2 / 3]] * 2, rtol=1e-6)
+    replay.add(0, rig.collect(1, at_random=True).experience)  # it enters at the highest, 3
+    assert np.bincount(replay.sample(1, 7, 1, np.random.default_rng(0))[0][0]).tolist() == [1, 3, 3]
+
+
+def test_frames_are_stored_once_and_come_back_as_the_same_stacks():
+    rig = Rig(raw_rollouts, ENV="simulators:Pictured", FRAME_STACK=3, ENVS_PER_AGENT=2)
+    replay = Replay(transition_layout(rig.settings, rig.task), 1000)
+    plain, framed = NStepPacker(5, 0.99), [FramePacker(NStepPacker(5, 0.99), 3) for _ in range(2)]
+    expected, where, frames = [], [], 0
+    for steps in (6, 2, 14, 18):
+        rollout = rig.collect(steps, at_random=True).experience
+        rows = plain(rollout)
+        for agent, pack in enumerate(framed):  # two agents' reports, interleaved
+            experience = pack(rollout)
+            frames += len(experience.frames)
+            where.append(replay.add(agent, experience))
+            expected.append(rows)
+    batch = replay.fetch(np.concatenate(where))
+    assert frames == 2 * (40 + 4)  # one for each step, and one for each episode
+    assert batch["kept"].all() and batch["observations"].dtype == np.uint8
+    for name in ("observations", "next_observations"):
+        np.testing.assert_array_equal(batch[name], np.concatenate(expected)[name])
+
+
+def test_a_transition_whose_frames_are_overwritten_is_marked():
+    rig = Rig(ENV="simulators:Pictured", ENV_KWARGS={"length": 1}, REPLAY_MEM_SIZE=2000)
+    rig.feed(2000, at_random=True)  # 4000 frames, with room for 3200
+    assert rig.learner.replay.fetch(np.arange(2000))["kept"].tolist() == [False] * 400 + [True] * 1600
+
+
+def test_the_limiter_holds_agents_and_learner_together():
+    limiter = Limiter(Pace(steps_per_update=4, job_steps=8, lead=24, updates_per_call=3, off_policy=True))
+    limiter.collected(11, at_random=True)
+    assert (limiter.updates_due(more_to_come=True), limiter.updates_due(more_to_come=False)) == (0, 2)
+    assert limiter.may_collect(12) and not limiter.may_collect(13)
+    limiter.collected(20, at_random=False)
+    assert limiter.updates_due(more_to_come=True) == 3
+    limiter.updated(3)
+    assert limiter.credit == 19

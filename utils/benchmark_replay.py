@@ -1,0 +1,82 @@
+"""What a large replay costs: memory, updates per second, and checkpoints.
+
+python -m utils.benchmark_replay
+"""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import threadpoolctl
+
+from d4pg.algorithms import ALGORITHMS
+from d4pg.config.resolve import resolve
+from d4pg.envs.source import EnvSource
+from d4pg.envs.task import Controls
+from d4pg.experience.nstep import transition_layout
+from d4pg.experience.statistics import Statistics
+from d4pg.learning import startup
+from d4pg.records import Report
+from d4pg.training.checkpoints import CheckpointWriter
+from utils.benchmark_learner import seconds
+
+ENV = "Pendulum-v1"
+PIECE = 10_000
+
+
+def full_learner(size: int) -> tuple[Any, Report]:
+    """Also returns a report of the usual size, to go on adding."""
+    settings = resolve({"REPLAY_MEM_SIZE": size}, ENV, stock=True)
+    task = EnvSource.pack(ENV, ENV, {}).make(Controls()).task
+    learner, row_type = ALGORITHMS["D4PG"].make_learner(settings, task), transition_layout(settings, task).row_type
+    rows = np.random.default_rng(0).random((PIECE, row_type.itemsize // 4), np.float32).view(row_type)[:, 0]
+    report = Report(0, Statistics.empty((3,)), rows[: learner.pace.job_steps], [], [])
+    learner.take(0, report)
+    for _ in range(20):
+        learner.update(learner.pace.updates_per_call, 0)
+    before = psutil.Process().memory_info().rss
+    for _ in range(size // PIECE):
+        learner.replay.add(0, rows)
+    grown = psutil.Process().memory_info().rss - before
+    print(f"{size:,} transitions: memory grew {grown / (size * row_type.itemsize):.2f} times the arrays' size")
+    return learner, report
+
+
+def one_call(learner: Any, report: Report) -> None:
+    learner.take(0, report)
+    learner.update(learner.pace.updates_per_call, 0)
+
+
+def checkpoint_cost(learner: Any, report: Report, folder: Path) -> float:
+    """How much longer 40 calls take when they start with a checkpoint."""
+    writer = CheckpointWriter(folder, keep=2)
+    plain = seconds(lambda: one_call(learner, report), 40) * 40
+    started = time.perf_counter()
+    state, arrays = learner.snapshot()
+    writer.save(0, state, arrays, then=lambda: None)
+    seconds(lambda: one_call(learner, report), 40)
+    writer.finish()
+    return time.perf_counter() - started - plain
+
+
+def main() -> None:
+    startup.start(threads=1)
+    threadpoolctl.threadpool_limits(1, "blas")
+    small, large = full_learner(1_000_000), full_learner(10_000_000)
+    times = [(seconds(lambda: one_call(*small), 3), seconds(lambda: one_call(*large), 3)) for _ in range(40)]
+    rates = [small[0].pace.updates_per_call / statistics.median(column) for column in zip(*times, strict=True)]
+    print(
+        f"Updates a second: {rates[0]:.0f} at 1 million, {rates[1]:.0f} at 10 million ({rates[1] / rates[0] - 1:+.1%})"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        cost = statistics.median(checkpoint_cost(*small, Path(folder)) for _ in range(9))
+    interval = small[0].settings.SAVE_CKPT_STEP / rates[0]
+    print(f"A checkpoint at 1 million costs {cost:.3f} s in each {interval:.0f} s: {cost / interval:.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Rewrites params.py and docs/settings.md from the settings' declarations.
+
+python -m utils.write_settings
+"""
+
+from pathlib import Path
+from typing import Any
+
+from d4pg.config.fields import rules
+from d4pg.config.presets import BUDGETS, DEFAULT_BUDGET, PRESETS
+from d4pg.config.settings import PlaySettings, Settings
+from d4pg.config.template import literal, other_defaults, params_template
+
+ROOT = Path(__file__).resolve().parent.parent
+OPENING = """# Settings
+
+<!-- Written by `python -m utils.write_settings` from d4pg/config. -->
+
+`params.py` holds two plain classes, `train_params` and `play_params`; either may be missing. Upper-case names in them
+are settings, and other names are yours. `d4pg init` writes a file that lists them all.
+
+Later sources win: defaults, `PRESET`, the params file, then `NAME=VALUE` on the command line. A `VALUE` is a Python
+literal or else text; nothing is evaluated. `--params FILE` names another file than `./params.py`.
+`d4pg.train(NAME=value)` takes the same names and reads no file.
+
+A run stops at the first limit that it reaches, counted across resumes, and its schedules run over that budget.
+Settings marked * cannot change on a [resume](reliability.md#resuming). `STATE_DIMS`, `ACTION_DIMS`, their
+`_BOUND_LOW` and `_BOUND_HIGH`, and `REPLAY_MEM_REMOVE_STEP` are accepted from older files and ignored.
+"""
+
+
+def settings_page() -> str:
+    presets = [
+        f"| `{name}` | {', '.join(f'`{key}={literal(value)}`' for key, value in values.items())} |"
+        for name, values in PRESETS.items()
+    ]
+    budgets = [
+        f"| {env} | {'; '.join(f'{algo} {steps:,}' for algo, steps in row.items())} |" for env, row in BUDGETS.items()
+    ]
+    lines = [OPENING, "## train_params", *_tables(Settings), "", "## play_params", *_tables(PlaySettings)]
+    lines += ["", "## Presets", "", "| `PRESET` | Sets |", "| --- | --- |", *presets]
+    lines += [
+        "",
+        "## Default budgets",
+        "",
+        f"With no limit set, a run takes {DEFAULT_BUDGET:,} steps, except for these.",
+    ]
+    return "\n".join([*lines, "", "| Task | Steps |", "| --- | --- |", *budgets, ""])
+
+
+def _tables(settings_class: Any) -> list[str]:
+    defaults, lines = settings_class(), []
+    for name, rule in rules(settings_class).items():
+        if rule.heading:
+            lines += ["", f"### {rule.heading}", "", "| Name | Default | Meaning |", "| --- | --- | --- |"]
+        default = f"`{literal(getattr(defaults, name))}`" + (f" ({other})" if (other := other_defaults(name)) else "")
+        allowed = rule.allowed()
+        notes = [rule.doc, f"{allowed[:1].upper()}{allowed[1:]}." if allowed else ""]
+        notes.append(f"For {', '.join(rule.algos)}." if rule.algos else "")
+        lines.append(f"| `{name}`{'*' * rule.fixed} | {default} | {' '.join(filter(None, notes))} |")
+    return lines
+
+
+if __name__ == "__main__":
+    (ROOT / "params.py").write_text(params_template())
+    (ROOT / "docs" / "settings.md").write_text(settings_page())
