@@ -110,6 +110,7 @@ class Agent:
         seed, self._seeds[column] = self._seeds[column], None
         self._observations[column] = yield from self._players[column].reset(seed)
         self._memory[column] = self._top_probabilities[column] = 0
+        self._explore.begin_episode(column)
 
     def _choose(self, rollout: Rollout, row: int, network: Network | None, episodes: float) -> np.ndarray:
         rollout.observations[row], rollout.memory[row] = self._observations, self._memory

@@ -1,6 +1,5 @@
 """How agents turn the actor's outputs into exploring actions."""
 
-import math
 from typing import Protocol
 
 import numpy as np
@@ -9,41 +8,45 @@ from d4pg.acting.network import Network
 from d4pg.config.settings import Settings
 from d4pg.envs.spaces import Actions
 
-# Pushing one way for a while reaches states that jitter never does.
-_WARMUP_CORRELATION = 0.95
+# Pushing one way for a while reaches states that jitter never does. But it also topples a body, and a learner that
+# sees little else learns to crawl. So only one episode in this many has correlated noise.
+_CORRELATED_EVERY, _CORRELATED_EVERY_IN_WARMUP = 4, 2
 
 
 class Exploration(Protocol):
+    def begin_episode(self, column: int) -> None: ...
+
     def at_random(self) -> np.ndarray: ...
 
     def around(self, outputs: np.ndarray, network: Network, episodes: float) -> np.ndarray: ...
 
 
 class Noise:
-    """Gaussian noise, part of it correlated in time. Every environment of the run has a scale of its own."""
+    """Gaussian noise. Every environment of the run has a scale of its own."""
 
     def __init__(self, settings: Settings, agent: int, actions: Actions, rng: np.random.Generator) -> None:
         self._settings, self._rng = settings, rng
         agents, count = settings.agents, settings.envs_per_agent
         rungs = np.linspace(-1, 1, agents * count) if agents * count > 1 else np.zeros(1)
         self._scales = (settings.NOISE_SCALE * settings.NOISE_SPREAD ** rungs[agent::agents, None]).astype(np.float32)
-        self._drift = rng.standard_normal((count, actions.size), np.float32)
+        self._noise = rng.standard_normal((count, actions.size), np.float32)
+        self._turns = np.arange(agent, agents * count, agents)[:, None] - 1
+
+    def begin_episode(self, column: int) -> None:
+        self._turns[column] += 1
 
     def at_random(self) -> np.ndarray:
-        return np.clip(self._advance(_WARMUP_CORRELATION if self._settings.NOISE_CORRELATION else 0), -1, 1)
+        return np.clip(self._advance(_CORRELATED_EVERY_IN_WARMUP), -1, 1)
 
     def around(self, outputs: np.ndarray, network: Network, episodes: float) -> np.ndarray:
-        s = self._settings
-        noise = (self._advance(s.NOISE_CORRELATION) + self._white()) * math.sqrt(0.5)
-        decay = max(s.NOISE_FLOOR, s.NOISE_DECAY**episodes)
-        return np.minimum(np.maximum(network.greedy(outputs) + decay * self._scales * noise, -1), 1)
+        scales = self._scales * max(self._settings.NOISE_FLOOR, self._settings.NOISE_DECAY**episodes)
+        return np.minimum(np.maximum(network.greedy(outputs) + scales * self._advance(_CORRELATED_EVERY), -1), 1)
 
-    def _advance(self, correlation: float) -> np.ndarray:
-        self._drift = correlation * self._drift + math.sqrt(1 - correlation**2) * self._white()
-        return self._drift
-
-    def _white(self) -> np.ndarray:
-        return self._rng.standard_normal(self._drift.shape, np.float32)
+    def _advance(self, correlated_every: int) -> np.ndarray:
+        correlation = np.float32(self._settings.NOISE_CORRELATION) * (self._turns % correlated_every == 0)
+        fresh = self._rng.standard_normal(self._noise.shape, np.float32)
+        self._noise = correlation * self._noise + np.sqrt(1 - correlation**2) * fresh
+        return self._noise
 
 
 class Sampling:
@@ -51,6 +54,9 @@ class Sampling:
 
     def __init__(self, settings: Settings, agent: int, actions: Actions, rng: np.random.Generator) -> None:
         self._count, self._actions, self._rng = settings.envs_per_agent, actions, rng
+
+    def begin_episode(self, column: int) -> None:
+        pass
 
     def at_random(self) -> np.ndarray:
         return self._actions.random(self._count, self._rng)

@@ -90,7 +90,7 @@ class Settings:
     CRITIC_LEARNING_RATE: float = setting(1e-3, "Adam's rate for the critic.", above=0)
     LEARNING_RATE_END: float = setting(
         0.1, "Both rates fall linearly to this fraction over the budget.", low=0, high=1)
-    WARMUP_STEPS: int = setting(2000, "Steps of random actions before learning starts.", low=0)
+    WARMUP_STEPS: int = setting(8000, "Steps of random actions at the start, up to a quarter of MAX_ENV_STEPS.", low=0)
     PRINT_SUMMARY: bool = setting(False, "Print the networks' layers at the start.")
 
     ENV_STEPS_PER_UPDATE: float = setting(
@@ -98,7 +98,7 @@ class Settings:
     REPLAY_MEM_SIZE: int | None = setting(
         None, "Steps in the replay. None: 1,000,000, or as many as fit in a quarter of the memory.",
         low=1, algos=("D4PG", "ACER"), fixed=True)
-    N_STEP_RETURNS: int = setting(5, "Rewards summed before bootstrapping.", low=1, high=500, algos=_D4PG, fixed=True)
+    N_STEP_RETURNS: int = setting(3, "Rewards summed before bootstrapping.", low=1, high=500, algos=_D4PG, fixed=True)
     NUM_ATOMS: int = setting(51, "Points in the critic's distribution.", low=2, high=2001, algos=_D4PG, fixed=True)
     V_MIN: float | None = setting(
         None, "The lowest return that the critic can hold. None: found automatically.", algos=_D4PG, fixed=True)
@@ -119,7 +119,7 @@ class Settings:
         2.0, "Agents' scales range from NOISE_SCALE divided by this to NOISE_SCALE times this.",
         low=1, high=100, algos=_D4PG)
     NOISE_CORRELATION: float = setting(
-        0.9, "Half of the noise has this correlation from step to step.", low=0, below=1, algos=_D4PG)
+        0.95, "From step to step, in one episode of four. The others have white noise.", low=0, below=1, algos=_D4PG)
     NOISE_DECAY: float = setting(
         0.9999, "Multiplies the noise after each episode of an agent.", above=0, high=1, algos=_D4PG)
     NOISE_FLOOR: float = setting(0.25, "The noise decays no further than this fraction.", low=0, high=1, algos=_D4PG)

@@ -21,7 +21,7 @@ from d4pg.runtime.processes import ONE_THREAD
 
 _CONNECT_SECONDS = 20.0
 _CLOSING_SECONDS = 2.0
-_NOT_SHIPPED = ["/data/", "/ckpts/", "/logs/", "/video/", "/videos/", ".*", "venv/", "__pycache__/", "*.egg-info/"]
+_NOT_SHIPPED = ["/data/", "/ckpts/", "/logs/", "/video/", "/videos/", ".?*", "venv/", "__pycache__/", "*.egg-info/"]
 _UNCHANGED = "unchanged"
 
 
@@ -47,6 +47,8 @@ class RayLink:
             message = ray.get(self.call)
         except ray.exceptions.RuntimeEnvSetupError as error:
             return Fault(f"Ray could not bring the simulator's files to a node: {error}", refusal=True)
+        except ray.exceptions.RayTaskError as error:
+            return Fault(f"raised an exception:\n{error}")
         except ray.exceptions.RayError as error:
             return Fault(f"was lost with its process or its node ({type(error).__name__})")
         if isinstance(message, str):

@@ -12,7 +12,8 @@ from d4pg.training.budget import Budget, Counters
 from d4pg.training.workers import agent_name
 
 _PROVEN_STEPS = 1000  # after which an agent's fault is not the last one recurring
-_LONGEST_JOB_SECONDS = 1.0  # so that a slow simulator's steps are seen, and saved, as they come
+_FEWEST_TO_LEARN_FROM = 1000
+_LONGEST_JOB_SECONDS = 2.0  # so that a slow simulator's steps are seen, and saved, as they come
 
 
 class Collection:
@@ -36,10 +37,13 @@ class Collection:
     def warming_up(self) -> bool:
         return self._counters.env_steps < self._warmup
 
+    def enough_to_learn_from(self) -> bool:
+        return self._counters.env_steps >= min(self._warmup, _FEWEST_TO_LEARN_FROM)
+
     def begin_warmup(self) -> None:
         """In one long job each, since nobody will hand out more while TensorFlow loads."""
         share = -(-(self._warmup - self._counters.env_steps) // len(self.agents))
-        for name in self.agents:
+        for name in self.agents if self.warming_up() else ():
             self._offer(name, share, 1, lambda: None)
 
     def hand_out(self, network: Callable[[], Any]) -> None:

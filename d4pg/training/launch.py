@@ -109,7 +109,9 @@ class _Launch:
             return self._report(status)
 
     def _train(self, supervisor: Supervisor) -> str:
-        groups = [[agent_name(index) for index in range(self._plan.settings.agents)], [EVALUATOR]]
+        settings = self._plan.settings
+        # Whichever agent is ready first tries the simulator, unless that chance would show in the result.
+        groups = [[agent_name(index) for index in range(1 if settings.REPRODUCIBLE else settings.agents)], [EVALUATOR]]
         try:
             tasks = supervisor.ask(Describe(), groups, give_up=lambda: self._signals.received)
         finally:

@@ -109,7 +109,7 @@ class Loop:
         return bool(self._budget.out_of_time() or self._signals.received or self.evaluations.verdict)
 
     def _updates_due(self) -> int:
-        if self._collection.warming_up():
+        if not self._collection.enough_to_learn_from():
             return 0
         limiter = self._collection.limiter
         due = limiter.updates_due(more_to_come=self._budget.steps_left() > 0)

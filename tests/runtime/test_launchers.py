@@ -1,0 +1,23 @@
+import os
+import signal
+
+import contract
+import numpy as np
+import pytest
+
+from d4pg.runtime.inline import InlineLauncher
+from d4pg.runtime.processes import ProcessLauncher
+from d4pg.runtime.supervisor import Lost
+
+
+@pytest.mark.parametrize("launcher", [InlineLauncher, ProcessLauncher])
+def test_the_contract(launcher):
+    contract.check(launcher, separate_processes=launcher is ProcessLauncher)
+
+
+def test_a_frozen_worker_does_not_block_the_main_process():
+    with contract.supervise(ProcessLauncher(), timeout=1) as supervisor:
+        contract.do(supervisor, "a", ("echo", 0))
+        os.kill(supervisor._places["a"].link.process.pid, signal.SIGSTOP)
+        (event,) = contract.do(supervisor, "a", ("echo", 0), shared=np.zeros(5_000_000))
+        assert isinstance(event, Lost)

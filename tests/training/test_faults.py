@@ -1,0 +1,169 @@
+import errno
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from helpers import ALGOS, cli, gone, quick, read_json, rows, scalars, start, wait_for
+
+import d4pg
+from d4pg.learning.d4pg import D4PG
+from d4pg.training import checkpoints
+
+
+def faulty(algo, faults, once=True, **settings):
+    kwargs = {"faults": faults, "discrete": algo == "ACER", "once": once}
+    return quick(algo, ENV="simulators:faulty", ENV_KWARGS=kwargs, RUN_DIR="run", **settings)
+
+
+def saved():
+    return checkpoints.listed(Path("run/checkpoints"))
+
+
+def arrays_in(path):
+    with np.load(path) as archive:
+        return dict(archive)
+
+
+@pytest.mark.parametrize("algo", ALGOS)
+def test_faulty_workers_are_replaced_and_the_run_resumes(algo, capsys):
+    faults = [(0, "step", 400, "kill"), (1, "reset", 45, "hang"), (2, "step", 8, "raise")]
+    faults += [(0, "step", 20, "observation"), (1, "step", 30, "reward")]
+    if algo == "D4PG":
+        faults += [(0, "step", 2, "exit"), (2, "step", 15, "hang")]
+    settings = faulty(algo, faults, NUM_AGENTS=2, AGENT_TIMEOUT=3, EVAL_EVERY=500, REPRODUCIBLE=True)
+    first = d4pg.train(**settings, MAX_ENV_STEPS=2000)
+    said = capsys.readouterr().err
+    assert (first.status, first.env_steps, first.agent_restarts) == ("finished", 2000, len(faults) - 2)
+    for words in (
+        "agent 0, which was killed by signal 9",
+        "agent 1, which hung",
+        "the gearbox broke",
+        "is nan",
+        "is inf",
+    ):
+        assert words in said
+    for array in arrays_in(saved()[-1]).values():
+        assert all(np.isfinite(array[name]).all() for name in array.dtype.names or [...])
+
+    second = d4pg.train(**settings | {"NUM_AGENTS": 1, "ACTOR_LEARNING_RATE": 5e-4}, MAX_ENV_STEPS=3000, RESUME=True)
+    assert second.env_steps == 3000 and second.updates > first.updates and second.seconds > first.seconds
+    assert second.agent_restarts == first.agent_restarts and second.best_return >= first.best_return
+    assert second.replay_size > first.replay_size or algo in ("PPO", "A3C")
+    marks = list(range(500, 3001, 500))
+    assert [int(row["env_steps"]) for row in rows("run/eval.csv")] == marks
+    assert [step for step, _ in scalars("run/eval", "eval/return")] == marks
+
+
+def test_a_recurring_fault_ends_the_run_saved_with_the_simulators_traceback():
+    result = cli("train", **faulty("D4PG", [(0, "step", 400, "raise")], once=False, NUM_AGENTS=1))
+    assert result.returncode == 1 and "keeps recurring" in result.stderr
+    assert 'raise ValueError("the gearbox broke")' in result.stderr.rpartition("Error: A fault")[2]
+    assert read_json("run/result.json")["status"] == "failed" and saved()
+
+
+@pytest.mark.parametrize(
+    ("number", "moment"),
+    [(signal.SIGINT, "start"), (signal.SIGTERM, "import"), (signal.SIGINT, "training"), (signal.SIGTERM, "saving")],
+)
+def test_a_signal_at_any_moment_saves_and_exits(number, moment):
+    process = start("train", **quick(RUN_DIR="run", SAVE_CKPT_STEP=32 if moment == "saving" else 10**6))
+    main = psutil.Process(process.pid)
+    arrived = {
+        "start": main.children,
+        "import": Path("run/config.json").exists,
+        "training": lambda: rows("run/eval.csv"),
+        "saving": lambda: len(saved()) > 1,
+    }
+    wait_for(arrived[moment])
+    family = main.children()
+    os.killpg(process.pid, number)  # as a terminal does
+    assert process.wait(60) == 128 + number
+    result = read_json("run/result.json")
+    assert result["status"] == "interrupted" and "Traceback" not in Path("log").read_text()
+    if moment in ("training", "saving"):
+        assert checkpoints.open_checkpoint(saved()[-1]).header["counters"]["updates"] == result["updates"] > 0
+    wait_for(lambda: all(map(gone, family)))
+
+
+def test_a_second_ctrl_c_exits_at_once():
+    process = start("train", **faulty("D4PG", [(0, "step", 1, "hang")], LAUNCHER="inline"))
+    wait_for(Path("fault0").exists)
+    for _ in range(2):
+        process.send_signal(signal.SIGINT)
+        time.sleep(0.3)
+    assert process.wait(60) == 130
+
+
+def test_after_sigkill_nothing_is_left_and_the_run_resumes_from_its_checkpoint():
+    settings = faulty("D4PG", [(1, "step", 300, "hang")], NUM_AGENTS=2, SAVE_CKPT_STEP=500, EVAL_EVERY=300, RESUME=True)
+    process = start("train", **settings)
+    wait_for(lambda: saved() and int(rows("run/eval.csv")[-1]["updates"]) % 500 > 200)
+    assert "starts afresh" in Path("log").read_text() and Path("fault0").exists()
+    with pytest.raises(d4pg.Refusal, match="Another process is training"):
+        d4pg.train(**settings)
+    family = psutil.Process(process.pid).children(recursive=True)
+    shared_memory = [area.path for area in psutil.Process(process.pid).memory_maps() if "/dev/shm" in area.path]
+    process.kill()
+    process.wait()
+    wait_for(lambda: all(map(gone, family)), seconds=30)
+    assert not shared_memory
+    steps = checkpoints.open_checkpoint(saved()[-1]).header["counters"]["env_steps"]
+    d4pg.train(**settings, MAX_ENV_STEPS=steps + 1500)
+    for logged in (
+        [int(row["env_steps"]) for row in rows("run/eval.csv")],
+        [s for s, _ in scalars("run/eval", "eval/return")],
+    ):
+        assert logged == sorted(set(logged)) and logged[-1] == steps + 1500
+    trained = [step for step, _ in scalars("run/train", "speed/steps_per_second")]
+    assert trained == sorted(set(trained))
+
+
+def test_damage_changes_a_full_disk_and_divergence_all_leave_a_good_checkpoint(monkeypatch, capsys):
+    settings = quick(RUN_DIR="run", LAUNCHER="inline", SAVE_CKPT_STEP=100, RESUME=True)
+    d4pg.train(**settings, NUM_STEPS_TRAIN=300)
+    for name, value in {"NUM_ATOMS": 11, "ENV": "simulators:Constant", "ENV_KWARGS": {"gain": 2}}.items():
+        with pytest.raises(d4pg.Refusal, match=f"(?=.*cannot change)(?=.*{name})"):
+            d4pg.train(**settings | {name: value})
+
+    oldest, flipped, cut = saved()
+    cut.write_bytes(cut.read_bytes()[:-1000])
+    content = bytearray(flipped.read_bytes())
+    content[len(content) // 2] ^= 1
+    flipped.write_bytes(content)
+    Path("run/checkpoints/notes.txt").write_text("mine")
+    before = {path: path.read_bytes() for path in [*saved(), Path("run/policies/last.npz")]}
+
+    with monkeypatch.context() as patch:
+
+        def no_room(*arguments):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        patch.setattr("d4pg.files._add", no_room)
+        with pytest.raises(d4pg.RunFailed, match=r"No space left.*RESUME=True"):
+            d4pg.train(**settings, NUM_STEPS_TRAIN=400)
+    said = capsys.readouterr().err
+    assert said.count("damaged checkpoint") == 2 and f"Resumed from {oldest}" in said
+
+    update = D4PG.update
+
+    def poisoned(learner, *arguments):
+        learner.online.critic.variables[0].assign(learner.online.critic.variables[0] * np.nan)
+        update(learner, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(D4PG, "update", poisoned)
+        with pytest.raises(d4pg.RunFailed, match="diverged"):
+            d4pg.train(**settings, NUM_STEPS_TRAIN=400)
+    assert read_json("run/result.json")["status"] == "failed"
+    assert {path: path.read_bytes() for path in before} == before and saved() == [oldest, flipped, cut]
+
+    branch = d4pg.train(ENV=settings["ENV"], CKPT_FILE=oldest, NUM_STEPS_TRAIN=150, LAUNCHER="inline")
+    assert branch.updates == 150 and read_json(branch.run_dir / "config.json")["DENSE1_SIZE"] == 32
+    assert Path("run/checkpoints/notes.txt").exists()
+    oldest.write_bytes(b"")
+    with pytest.raises(d4pg.Refusal, match="Every checkpoint"):
+        d4pg.train(**settings)

@@ -1,0 +1,130 @@
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import TESTS, cli, python, quick, read_json, rows, scalars
+
+import d4pg
+from d4pg.acting.policy import StoredPolicy
+from d4pg.results.evaluate import score
+
+
+def test_a_disguised_task_is_learnt_with_env_as_the_only_setting():
+    seen = []
+
+    def good_enough(row):
+        seen.append(row)
+        return row["mean_return"] < -0.0007 and row["env_steps"] < 60_000
+
+    result = d4pg.train(ENV="simulators:Disguised", on_evaluation=good_enough)
+    assert result.status == "interrupted" and result.run_dir == Path("data/simulators.Disguised/D4PG_1").resolve()
+    assert score(result.run_dir, 30, 0, {})["mean"] > -0.001
+    assert [row["mean_return"] for row in seen] == [
+        float(row["mean_return"]) for row in rows(result.run_dir / "eval.csv")
+    ]
+
+
+def test_a_runs_files_and_workers():
+    settings = {"NUM_AGENTS": 2, "MAX_ENV_STEPS": 3001, "SAVE_CKPT_STEP": 150, "EVAL_EVERY": 1000}
+    finished = cli("train", **quick(ENV="simulators:Jealous", EVAL_ENV_KWARGS={"note": "eval"}, **settings))
+    run = Path("data/simulators.Jealous/D4PG_1")
+    assert finished.returncode == 0 and finished.stdout == ""
+    said = [line for line in finished.stderr.replace("chatter", "").splitlines() if line and "steps/s" not in line]
+    assert len(said) == 5 and f"tensorboard --logdir {run}" in said[3], "no noise from TensorFlow"
+
+    result, evaluations = read_json(run / "result.json"), rows(run / "eval.csv")
+    assert result | {"status": "finished", "env_steps": 3001, "updates": 750, "agent_restarts": 0} == result
+    assert 2990 <= result["replay_size"] <= 3001 and result["episodes"] == len(rows(run / "episodes.csv"))
+    assert [int(row["env_steps"]) for row in evaluations] == [1000, 2000, 3000, 3001]
+    assert evaluations[-1]["updates"] == "750" and {"success_rate", "info/miss", "info/=cmd"} <= set(evaluations[0])
+    assert [step for step, _ in scalars(run / "eval", "eval/return")] == [1000, 2000, 3000, 3001]
+    for tag in ("train/return", "train/info/miss", "loss/critic", "priority/mean", "workers/policy_lag"):
+        assert scalars(run / "train", tag)
+    best = max(reversed(evaluations), key=lambda row: float(row["mean_return"]))
+    origin = StoredPolicy.read(run).origin
+    assert (origin["updates"], origin["mean_return"]) == (int(best["updates"]), result["best_return"])
+    assert sorted(path.stem for path in (run / "policies").iterdir()) == [
+        "150",
+        "300",
+        "450",
+        "600",
+        "750",
+        "best",
+        "last",
+    ]
+    assert len(list((run / "checkpoints").iterdir())) == 3
+    assert read_json(run / "config.json")["NUM_AGENTS"] == 2
+
+    notes = {path.name: path.read_text().split() for path in Path().glob("instance-*")}
+    assert sorted(notes) == ["instance-eval-2", "instance-train-0", "instance-train-1"]
+    assert len({pid for pid, _ in notes.values()}) == 3 and {loaded for _, loaded in notes.values()} == {"False"}
+
+
+def test_an_older_params_file_trains_and_plays():
+    shutil.copy(TESTS / "fixtures" / "older_params.py", "params.py")
+    assert cli("train").returncode == 0
+    assert read_json("data/Pendulum-v1/D4PG_1/result.json")["updates"] == 250
+    assert list(Path("ckpts/Pendulum-v0").glob("*/ckpt_*")) and list(Path("logs/train/Pendulum-v0").glob("*/eval/*"))
+    assert "20 steps" in cli("play").stdout and Path("video/200.gif").exists()
+
+
+def test_a_target_stops_the_run_and_a_new_run_never_overwrites_an_old_one():
+    Path("data/simulators.Tracking/D4PG_7").mkdir(parents=True)
+    result = d4pg.train(**quick(TARGET_RETURN=-2, LOG_DIR=None, LAUNCHER="inline"))
+    assert (result.status, result.run_dir.name) == ("target_reached", "D4PG_8") and result.best_return >= -2
+    assert not (result.run_dir / "train").exists()
+    with pytest.raises(d4pg.Refusal, match="already holds a run"):
+        d4pg.train(**quick(RUN_DIR=result.run_dir))
+
+
+def test_a_class_in_params_py_beside_the_users_own_utils():
+    Path("utils.py").write_text("LENGTH = 4")
+    Path("params.py").write_text(
+        "import simulators, utils\n"
+        "class Plant(simulators.Tracking):\n"
+        "    def __init__(self, render_mode=None): super().__init__(length=utils.LENGTH)\n"
+        "class train_params:\n"
+        "    ENV, ALGO, MAX_SECONDS = Plant, 'ppo', 1\n"
+    )
+    assert cli("train").returncode == 0
+    assert "4 steps" in cli("play").stdout
+
+
+SCRIPT = """
+import d4pg, simulators
+class Plant(simulators.Tracking): pass
+if {guard}:
+    print(d4pg.train(ENV=Plant, NUM_STEPS_TRAIN=3, WARMUP_STEPS=10).updates)
+"""
+
+
+def test_a_class_in_the_calling_script():
+    assert python(SCRIPT.format(guard="__name__ == '__main__'")).stdout == "3\n"
+
+
+def test_a_script_without_a_main_guard_is_told_so():
+    assert 'if __name__ == "__main__"' in python(SCRIPT.format(guard="True")).stderr
+    assert not Path("data").exists()
+
+
+@pytest.mark.parametrize("algo", ["D4PG", "PPO", "A3C", "ACER"])
+def test_reproducible_runs_agree_bit_for_bit_whatever_the_timing(algo):
+    settings = quick(algo, ENV="simulators:jittery", ENV_KWARGS={"discrete": algo == "ACER"}, REPLAY_START=200)
+    settings |= {"REPRODUCIBLE": True, "NUM_AGENTS": 2 if algo == "A3C" else 3, "MAX_ENV_STEPS": 1500}
+    seeds = (0, 0, 1) if algo == "D4PG" else (0, 0)
+    files = [d4pg.train(**settings, RANDOM_SEED=seed).run_dir / "policies" / "last.npz" for seed in seeds]
+    assert [file.read_bytes() == files[0].read_bytes() for file in files] == [seed == 0 for seed in seeds]
+    assert StoredPolicy.read(files[0]).origin["updates"] > 3
+
+
+def test_a_run_folder_of_format_1_resumes_plays_and_plots():
+    shutil.copytree(TESTS / "fixtures" / "format_1", "runs")
+    for name, expected in read_json("runs/actions.json").items():
+        action = d4pg.load_policy(f"runs/{name}/policies/last.npz")([0.5])
+        np.testing.assert_allclose(action, expected, rtol=1e-5)
+        env = read_json(f"runs/{name}/config.json")["ENV"]
+        result = d4pg.train(ENV=env, RUN_DIR=f"runs/{name}", RESUME=True, MAX_ENV_STEPS=500, LAUNCHER="inline")
+        assert result.env_steps == 500 and len(rows(result.run_dir / "eval.csv")) >= 2
+    assert cli("plot", "runs", "--output", "curves.svg").returncode == 0 and os.path.getsize("curves.svg")
