@@ -24,7 +24,7 @@ class train_params:
     # Every other seed derives from it.
     # RANDOM_SEED = 0
 
-    # The controller looks about 1 / (1 - DISCOUNT_RATE) steps ahead.
+    # The controller looks about 1 / (1 - DISCOUNT_RATE) steps ahead. (A3C: 0.997)
     # DISCOUNT_RATE = 0.99
 
     # Steps after which an episode is cut. None: the environment's declared limit, else 10,000.
@@ -70,7 +70,7 @@ class train_params:
     # Environments in each agent. None: several for Gymnasium's and d4pg's own tasks, else 1.
     # ENVS_PER_AGENT = None
 
-    # CPU threads for the learner. None: 1 for small networks, else the cores that agents leave.
+    # CPU threads for the learner. None: 1 for small networks, more for large ones.
     # LEARNER_THREADS = None
 
     # Where workers run. "inline" is one process, for a debugger. It is one of "processes", "inline", "ray".
@@ -97,7 +97,7 @@ class train_params:
     # EVAL_EVERY = None
 
     # The share of one core that the evaluator may use.
-    # EVAL_CPU_SHARE = 0.2
+    # EVAL_CPU_SHARE = 0.3
 
     # --- Files ---
 
@@ -145,14 +145,15 @@ class train_params:
     # Adam's rate for the actor.
     # ACTOR_LEARNING_RATE = 0.001
 
-    # Adam's rate for the critic.
+    # Adam's rate for the critic. (A3C: 0.003)
     # CRITIC_LEARNING_RATE = 0.001
 
     # Both rates fall linearly to this fraction over the budget.
     # LEARNING_RATE_END = 0.1
 
-    # Steps of random actions before learning starts. (PPO: 512, A3C: 512, ACER: 512)
-    # WARMUP_STEPS = 2000
+    # Steps of random actions at the start, up to a quarter of MAX_ENV_STEPS. (PPO: 512, A3C: 512, ACER:
+    # 512)
+    # WARMUP_STEPS = 8000
 
     # Print the networks' layers at the start.
     # PRINT_SUMMARY = False
@@ -166,7 +167,7 @@ class train_params:
     # REPLAY_MEM_SIZE = None
 
     # Rewards summed before bootstrapping.
-    # N_STEP_RETURNS = 5
+    # N_STEP_RETURNS = 3
 
     # Points in the critic's distribution.
     # NUM_ATOMS = 51
@@ -198,8 +199,8 @@ class train_params:
     # Agents' scales range from NOISE_SCALE divided by this to NOISE_SCALE times this.
     # NOISE_SPREAD = 2.0
 
-    # Half of the noise has this correlation from step to step.
-    # NOISE_CORRELATION = 0.9
+    # From step to step, in one episode of four. With n actuators, this to the power n squared.
+    # NOISE_CORRELATION = 0.95
 
     # Multiplies the noise after each episode of an agent.
     # NOISE_DECAY = 0.9999
@@ -236,17 +237,17 @@ class train_params:
 
     # --- PPO, A3C and ACER ---
 
-    # Steps per update: from all agents together for PPO, from one agent for A3C and ACER. (A3C: 64, ACER:
+    # Steps per update: from all agents together for PPO, from one agent for A3C and ACER. (A3C: 128, ACER:
     # 128)
     # ROLLOUT_STEPS = 2048
 
-    # The weight of the policy's entropy.
+    # The weight of the policy's entropy. (A3C: 0.003)
     # ENTROPY_BONUS = 0.01
 
     # Gradients are scaled down to this norm.
     # MAX_GRAD_NORM = 0.5
 
-    # Advantage estimation: 0 is one-step, 1 is the whole rollout.
+    # Advantage estimation: 0 is one-step, 1 is the whole rollout. (A3C: 0.9)
     # GAE_LAMBDA = 0.95
 
     # Passes over each rollout.

@@ -22,7 +22,7 @@ from d4pg.learning import startup
 
 _MOST_UPDATES_PER_CALL = 32
 _MOST_WORK_PER_CALL = 4e8  # multiplications in one forward pass, summed: a fraction of a second
-_WORK_PER_PIXEL = 200
+_WORK_PER_IMAGE, _WORK_PER_PIXEL = 300_000, 600
 _JOB_STEPS = (16, 1024)
 
 
@@ -42,8 +42,9 @@ class Algorithm:
 def work_per_step(settings: Settings, task: Task) -> int:
     """Roughly the multiplications in one forward pass."""
     observer = task.observer()
-    per_input = _WORK_PER_PIXEL if observer.is_image else settings.DENSE1_SIZE
-    return math.prod(observer.shape) * per_input + settings.DENSE1_SIZE * settings.DENSE2_SIZE
+    if observer.is_image:
+        return _WORK_PER_IMAGE + _WORK_PER_PIXEL * math.prod(observer.shape[:2])
+    return (observer.shape[0] + settings.DENSE2_SIZE) * settings.DENSE1_SIZE
 
 
 def _whole_rows(steps: float, settings: Settings, length: int = 1) -> int:

@@ -8,8 +8,9 @@ from d4pg.acting.network import Network
 from d4pg.config.settings import Settings
 from d4pg.envs.spaces import Actions
 
-# Pushing one way for a while reaches states that jitter never does. But it also topples a body, and a learner that
-# sees little else learns to crawl. So only one episode in this many has correlated noise.
+# Pushing one way for a while reaches states that jitter never does. But it also topples a body with many joints, and
+# a learner that sees little else learns to crawl. So the correlation fades quickly with the number of actuators,
+# and only one episode in this many has any.
 _CORRELATED_EVERY, _CORRELATED_EVERY_IN_WARMUP = 4, 2
 
 
@@ -30,20 +31,27 @@ class Noise:
         rungs = np.linspace(-1, 1, agents * count) if agents * count > 1 else np.zeros(1)
         self._scales = (settings.NOISE_SCALE * settings.NOISE_SPREAD ** rungs[agent::agents, None]).astype(np.float32)
         self._noise = rng.standard_normal((count, actions.size), np.float32)
+        self._correlation = np.float32(settings.NOISE_CORRELATION ** (actions.size**2))
         self._turns = np.arange(agent, agents * count, agents)[:, None] - 1
 
     def begin_episode(self, column: int) -> None:
         self._turns[column] += 1
 
     def at_random(self) -> np.ndarray:
-        return np.clip(self._advance(_CORRELATED_EVERY_IN_WARMUP), -1, 1)
+        """White noise comes out close to uniform, and correlated noise close to the bounds."""
+        correlation = self._correlations(_CORRELATED_EVERY_IN_WARMUP)
+        return np.tanh(0.8 * self._advance(correlation) / np.sqrt(1 - correlation**2))
 
     def around(self, outputs: np.ndarray, network: Network, episodes: float) -> np.ndarray:
         scales = self._scales * max(self._settings.NOISE_FLOOR, self._settings.NOISE_DECAY**episodes)
-        return np.minimum(np.maximum(network.greedy(outputs) + scales * self._advance(_CORRELATED_EVERY), -1), 1)
+        return np.minimum(
+            np.maximum(network.greedy(outputs) + scales * self._advance(self._correlations(_CORRELATED_EVERY)), -1), 1
+        )
 
-    def _advance(self, correlated_every: int) -> np.ndarray:
-        correlation = np.float32(self._settings.NOISE_CORRELATION) * (self._turns % correlated_every == 0)
+    def _correlations(self, every: int) -> np.ndarray:
+        return self._correlation * (self._turns % every == 0)
+
+    def _advance(self, correlation: np.ndarray) -> np.ndarray:
         fresh = self._rng.standard_normal(self._noise.shape, np.float32)
         self._noise = correlation * self._noise + np.sqrt(1 - correlation**2) * fresh
         return self._noise

@@ -29,7 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "NORMALISE_OBSERVATIONS": False,
     },
     # For bodies with many joints.
-    "large": {"DENSE1_SIZE": 256, "DENSE2_SIZE": 256, "BATCH_SIZE": 256, "N_STEP_RETURNS": 3},
+    "large": {"DENSE1_SIZE": 256, "DENSE2_SIZE": 256, "BATCH_SIZE": 256},
     # For tasks in which an action pays off hundreds of steps later.
     "far-sighted": {"DISCOUNT_RATE": 0.999, "N_STEP_RETURNS": 10},
 }
@@ -40,7 +40,15 @@ _STOCHASTIC = {"DENSE1_SIZE": 64, "DENSE2_SIZE": 64, "WARMUP_STEPS": 512}
 ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
     "D4PG": {},
     "PPO": {**_STOCHASTIC, "SAVE_CKPT_STEP": 100},
-    "A3C": {**_STOCHASTIC, "ROLLOUT_STEPS": 64, "SAVE_CKPT_STEP": 5000},
+    "A3C": {
+        **_STOCHASTIC,
+        "ROLLOUT_STEPS": 128,
+        "DISCOUNT_RATE": 0.997,
+        "GAE_LAMBDA": 0.9,
+        "ENTROPY_BONUS": 0.003,
+        "CRITIC_LEARNING_RATE": 3e-3,
+        "SAVE_CKPT_STEP": 5000,
+    },
     "ACER": {**_STOCHASTIC, "ROLLOUT_STEPS": 128, "REPLAY_MEM_SIZE": 50_000, "SAVE_CKPT_STEP": 2000},
 }
 
@@ -48,7 +56,7 @@ DEFAULT_BUDGET = 1_000_000
 
 # Environment steps, where they differ from DEFAULT_BUDGET.
 BUDGETS: dict[str, dict[str, int]] = {
-    "Pendulum-v1": {"D4PG": 60_000, "PPO": 200_000},
+    "Pendulum-v1": {"D4PG": 50_000, "PPO": 200_000},
     "MountainCarContinuous-v0": {"D4PG": 100_000},
     "InvertedPendulum-v5": {"D4PG": 100_000},
     "Reacher-v5": {"D4PG": 400_000},

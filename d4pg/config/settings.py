@@ -54,7 +54,7 @@ class Settings:
         None, "Environments in each agent. None: several for Gymnasium's and d4pg's own tasks, else 1.",
         low=1, high=256)
     LEARNER_THREADS: int | None = setting(
-        None, "CPU threads for the learner. None: 1 for small networks, else the cores that agents leave.",
+        None, "CPU threads for the learner. None: 1 for small networks, more for large ones.",
         low=1, high=1024)
     LAUNCHER: str = setting(
         "processes", 'Where workers run. "inline" is one process, for a debugger.',
@@ -68,7 +68,7 @@ class Settings:
     NUM_EPS_EVAL: int = setting(10, "Episodes per evaluation.", low=1, high=100_000, heading="Evaluation")
     EVAL_EVERY: int | None = setting(
         None, "Environment steps between evaluations. None: as often as EVAL_CPU_SHARE allows.", low=1)
-    EVAL_CPU_SHARE: float = setting(0.2, "The share of one core that the evaluator may use.", above=0, high=1)
+    EVAL_CPU_SHARE: float = setting(0.3, "The share of one core that the evaluator may use.", above=0, high=1)
 
     RUN_DIR: str | None = setting(None, "The run's folder. None: data/ENV/ALGO_n, with the next n.", heading="Files")
     RESUME: bool = setting(False, "Continue the run in RUN_DIR, or else the newest run of this ENV and ALGO.")
@@ -119,7 +119,8 @@ class Settings:
         2.0, "Agents' scales range from NOISE_SCALE divided by this to NOISE_SCALE times this.",
         low=1, high=100, algos=_D4PG)
     NOISE_CORRELATION: float = setting(
-        0.95, "From step to step, in one episode of four. The others have white noise.", low=0, below=1, algos=_D4PG)
+        0.95, "From step to step, in one episode of four. With n actuators, this to the power n squared.",
+        low=0, high=0.9999, algos=_D4PG)
     NOISE_DECAY: float = setting(
         0.9999, "Multiplies the noise after each episode of an agent.", above=0, high=1, algos=_D4PG)
     NOISE_FLOOR: float = setting(0.25, "The noise decays no further than this fraction.", low=0, high=1, algos=_D4PG)
