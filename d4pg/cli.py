@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that a refusal comes quickly."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
@@ -26,8 +27,9 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
             raise
         status = stop.code
     if "tensorflow" in sys.modules:  # all is saved and closed, and unloading it would take another second
-        sys.stdout.flush()
-        sys.stderr.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
         os._exit(status)
     sys.exit(status)
 

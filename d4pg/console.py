@@ -1,5 +1,6 @@
 """Messages to the user. They go to standard error, above the progress bar."""
 
+import contextlib
 import sys
 import threading
 from typing import Any
@@ -11,7 +12,8 @@ tqdm.set_lock(threading.RLock())
 
 
 def say(text: str) -> None:
-    tqdm.write(text, file=sys.stderr)
+    with contextlib.suppress(OSError):  # a closed pipe is no reason to stop a run
+        tqdm.write(text, file=sys.stderr)
 
 
 def notice(text: str) -> None:

@@ -134,6 +134,10 @@ def to_json(value: Any) -> Any:
     return {"__object__": type(value).__name__}
 
 
+def lost_in_json(value: Any) -> bool:
+    return '"__object__"' in json.dumps(to_json(value))
+
+
 def from_json(value: Any) -> Any:
     """The reverse of `to_json`."""
     if isinstance(value, list):

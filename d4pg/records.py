@@ -1,12 +1,13 @@
 """What passes between the main process and its workers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 SET_UP_SECONDS = 120.0  # the extra time that a worker asks for before it makes a simulator or loads a library
+Work = Generator[float | None, None, Any]  # a job being done: it yields to show progress, or to ask for time
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Evaluate:
     """A job: play one noise-free episode for each seed."""
 
     seeds: tuple[int, ...]
+    action_space: dict[str, Any]  # that the policy was trained for
 
 
 @dataclass

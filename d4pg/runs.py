@@ -16,4 +16,8 @@ def runs_of(env_name: str, algo: str) -> list[Path]:
     found = [
         path for path in root.glob("*_*") if re.fullmatch(rf"{re.escape(algo)}_[0-9]+", path.name) and path.is_dir()
     ]
-    return sorted(found, key=lambda path: int(path.name.rpartition("_")[2]))
+    return sorted(found, key=run_number)
+
+
+def run_number(run: Path) -> int:
+    return int(run.name.rpartition("_")[2])

@@ -1,7 +1,7 @@
 """The one loop in which agents of every algorithm collect experience."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,10 @@ from d4pg.envs.source import EnvSource
 from d4pg.envs.spaces import Actions
 from d4pg.envs.task import Controls, Task
 from d4pg.experience.statistics import Statistics
-from d4pg.records import SET_UP_SECONDS, Collect, Describe, Episode, Report, Rollout
+from d4pg.records import SET_UP_SECONDS, Collect, Describe, Episode, Report, Rollout, Work
 
 # Turns a rollout, and the network that acted (None in the warm-up), into what the learner takes.
 Packer = Callable[[Rollout, Network | None], Any]
-Work = Generator[float | None, None, Any]
 
 
 class Agent:

@@ -1,7 +1,7 @@
 """Running one simulator episode after episode, for agents and the evaluator alike."""
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,12 +79,14 @@ def drain(items: list[Any]) -> list[Any]:
     return taken
 
 
-def summarise(episodes: Iterable[Episode]) -> dict[str, float]:
+def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
     """Means over the episodes that have each number."""
     numbers = defaultdict(list)
+    # Some simulators give the key only on success.
+    unsaid = {"success_rate": 0.0} if any("is_success" in episode.info for episode in episodes) else {}
     for episode in episodes:
         own: dict[str, float | None] = {"return": episode.total_reward, "episode_steps": episode.steps}
-        own |= {"predicted_value": episode.predicted_value, "realised_value": episode.realised_value}
+        own |= {"predicted_value": episode.predicted_value, "realised_value": episode.realised_value} | unsaid
         # The prefix also keeps a spreadsheet from taking a user's key for a formula.
         own |= {"success_rate" if key == "is_success" else f"info/{key}": value for key, value in episode.info.items()}
         for name, value in own.items():

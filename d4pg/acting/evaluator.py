@@ -1,8 +1,6 @@
 """The worker that plays noise-free episodes."""
 
 import time
-from collections.abc import Generator
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +8,7 @@ from d4pg.acting.episodes import Player, drain
 from d4pg.acting.network import Network
 from d4pg.envs.source import EnvSource
 from d4pg.envs.task import Controls
-from d4pg.records import SET_UP_SECONDS, Describe, Evaluate, Scores
+from d4pg.records import SET_UP_SECONDS, Describe, Evaluate, Scores, Work
 
 
 class Evaluator:
@@ -22,7 +20,7 @@ class Evaluator:
         self._players: list[Player] = []
         self._warnings: list[str] = []
 
-    def run(self, job: Describe | Evaluate, network: Network | None) -> Generator[float | None, None, Any]:
+    def run(self, job: Describe | Evaluate, network: Network | None) -> Work:
         for column in range(len(self._players), 1 if isinstance(job, Describe) else len(job.seeds)):
             yield SET_UP_SECONDS
             simulator = self._source.make(self._controls, self._first_worker_index + column)
@@ -34,17 +32,17 @@ class Evaluator:
         assert network is not None
         started = time.monotonic()
         players = self._players[: len(job.seeds)]
-        yield from self._play(players, job.seeds, network)
+        yield from self._play(players, job, network)
         return Scores([player.episode for player in players], drain(self._warnings), time.monotonic() - started)
 
     def close(self) -> None:
         for player in self._players:
             player.simulator.env.close()
 
-    def _play(self, players: list[Player], seeds: tuple[int, ...], network: Network) -> Generator[None, None, None]:
-        to_simulator = players[0].simulator.task.actions().to_simulator
+    def _play(self, players: list[Player], job: Evaluate, network: Network) -> Work:
+        to_simulator = players[0].simulator.task.actions(trained_for=job.action_space).to_simulator
         first = []
-        for player, seed in zip(players, seeds, strict=True):
+        for player, seed in zip(players, job.seeds, strict=True):
             first.append((yield from player.reset(seed)))
         observations, memory = np.array(first), network.blank_memory(len(players))
         predicted = _values(network, observations, memory)
@@ -56,7 +54,7 @@ class Evaluator:
                     observations[column] = step.observation
                     realised[column] += weights[column] * step.reward
                     weights[column] *= 0 if step.terminated else self._discount
-                yield
+                yield None
         # The critic's values reach past a time limit, so its own estimate stands for that part.
         beyond = _values(network, observations, memory) * weights
         for column, player in enumerate(players):

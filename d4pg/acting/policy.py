@@ -10,11 +10,12 @@ import numpy as np
 
 from d4pg.acting.layers import FUNCTIONS, Layer
 from d4pg.acting.network import Network
-from d4pg.envs.naming import can_be_found, canonical_name, folder_name, split
+from d4pg.console import notice
+from d4pg.envs.naming import can_be_found, canonical_name, split
 from d4pg.envs.observations import NonFinite
 from d4pg.envs.source import EnvSource
 from d4pg.envs.spaces import in_words
-from d4pg.envs.task import Task
+from d4pg.envs.task import Controls, Task
 from d4pg.errors import Refusal
 from d4pg.experience.statistics import Normaliser
 from d4pg.files import Archive, from_json, write_archive
@@ -58,9 +59,15 @@ class StoredPolicy:
     def source(self, env: Any = None, changes: dict[str, Any] | None = None) -> EnvSource:
         """The environment that the policy was evaluated on, or `env`, with `changes` to its arguments."""
         name, changes = canonical_name(self._findable_name() if env is None else env), changes or {}
-        same = folder_name(name) == folder_name(self.env)
+        same = split(name)[1] == split(self.env)[1]
+        if self.env_kwargs and not same:
+            notice(f"ENV is not the policy's own, so its arguments are left out: {', '.join(self.env_kwargs)}.")
         kept = {key: value for key, value in self.env_kwargs.items() if same and key not in changes}
         return EnvSource.pack(name, env, from_json(kept) | changes, from_file=env is None)
+
+    def controls(self, max_episode_steps: int | None) -> Controls:
+        own = self.task.controls
+        return dataclasses.replace(own, max_episode_steps=max_episode_steps or own.max_episode_steps)
 
     def refuse_unfit(self, task: Task) -> None:
         if not task.fits(self.task):
@@ -79,7 +86,8 @@ class StoredPolicy:
                 return name
         except Refusal:
             pass
-        raise Refusal(f'The policy\'s environment, {self.env}, cannot be found here. Give it as ENV="file.py:Class".')
+        example = "file.py:Class" if place else f"file_that_registers_it.py:{attribute}"
+        raise Refusal(f'The policy\'s environment, {self.env}, cannot be found here. Give it as ENV="{example}".')
 
     def _try_out(self) -> None:
         network, observer = self.network, self.task.observer()

@@ -42,6 +42,8 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
                 values[name.strip()] = ast.literal_eval(text.strip())
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             values[name.strip()] = text
+        if name.strip().endswith(("_DIR", "_FILE")) and not isinstance(values[name.strip()], str | None):
+            values[name.strip()] = text  # 2026_12_25 is a folder's name here, not a number
     return values
 
 

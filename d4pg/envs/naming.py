@@ -53,13 +53,14 @@ def canonical_name(env: Any) -> str:
 
 
 def _name_of_callable(factory: Any) -> str:
+    mark = ""  # of a callable that holds more than its name says
     while isinstance(factory, functools.partial):
-        factory = factory.func
-    named = factory if hasattr(factory, "__qualname__") else type(factory)
+        factory, mark = factory.func, "<bound>" if factory.args else mark
+    named, mark = (factory, mark) if hasattr(factory, "__qualname__") else (type(factory), "<bound>")
     module = sys.modules.get(named.__module__)
     file = getattr(module, "__file__", None)
     loose_file = file and not getattr(module, "__package__", None) and not is_installed(Path(file))
-    return f"{Path(file).resolve() if file and loose_file else named.__module__}:{named.__qualname__}"
+    return f"{Path(file).resolve() if file and loose_file else named.__module__}:{named.__qualname__}{mark}"
 
 
 def _canonical_id(given: str) -> str:

@@ -100,7 +100,7 @@ def _channel_axis(space: Space) -> int | None:
     if low != 0 or not (0 < high <= 255 if whole_numbers else high in (1, 255)):
         return None
     if len(shape) == 2 and min(shape) >= _SMALLEST_SIDE:
-        return -1
+        return -1 if whole_numbers or max(shape) <= 2 * min(shape) else None  # a long strip of floats is a table
     if len(shape) == 3 and shape[2] in _CHANNELS and min(shape[:2]) >= _SMALLEST_SIDE:
         return 2
     if len(shape) == 3 and shape[0] in _CHANNELS and min(shape[1:]) >= _SMALLEST_SIDE:

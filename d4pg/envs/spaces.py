@@ -96,13 +96,15 @@ def _short(values: list[float]) -> str:
 class Actions:
     """Turns a policy's actions, indices or values in [-1, 1], into the simulator's own."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, trained_for: Space | None = None) -> None:
+        """A policy trained for other bounds asks for the same physical action, and saturates at these."""
         self.space = space
         self.discrete = space["kind"] == "Discrete"
         self.size: int = space["count"] if self.discrete else len(space["low"])
         if not self.discrete:
             self.low, self.high = np.array(space["low"], np.float64), np.array(space["high"], np.float64)
-            self.middle, self.half_range = (self.high + self.low) / 2, (self.high - self.low) / 2
+            low, high = (np.array((trained_for or space)[name], np.float64) for name in ("low", "high"))
+            self.middle, self.half_range = (high + low) / 2, (high - low) / 2
             self.dtype = np.dtype(space["dtype"])
 
     def to_simulator(self, batch: np.ndarray) -> Sequence[Any]:

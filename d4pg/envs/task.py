@@ -35,8 +35,8 @@ class Task:
         controls = self.controls
         return Observer(self.observation_space, controls.frame_stack, controls.frame_size, controls.greyscale)
 
-    def actions(self) -> Actions:
-        return Actions(self.action_space)
+    def actions(self, trained_for: Space | None = None) -> Actions:
+        return Actions(self.action_space, trained_for)
 
     def fits(self, other: "Task") -> bool:
         """Whether a network made for one can run on the other."""

@@ -1,7 +1,6 @@
 """Playing a saved policy."""
 
 import contextlib
-import dataclasses
 import time
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from d4pg.console import notice, say, warn
 from d4pg.envs.naming import canonical_name, folder_name
 from d4pg.envs.source import has_display
 from d4pg.errors import Refusal
+from d4pg.files import lost_in_json
 from d4pg.playing.finding import SHIPPED, find_policy
 from d4pg.playing.recording import Recording
 from d4pg.playing.steering import Steering
@@ -33,16 +33,20 @@ def play(train_params: dict[str, Any], play_params: dict[str, Any], typed: dict[
     critic = _critic(settings, stored)
     _refuse_unfit_options(settings, stored)
     say(f"Playing {file}")
-    controls = stored.task.controls
-    controls = dataclasses.replace(controls, max_episode_steps=settings.MAX_EP_LENGTH or controls.max_episode_steps)
+    controls = stored.controls(settings.MAX_EP_LENGTH)
     draws = settings.RECORD_DIR is not None or settings.RENDER
-    source = stored.source(_env(settings, typed, stored), settings.ENV_KWARGS)
+    # Arguments that a file cannot hold come from where training got them.
+    trained_with = train_params.get("ENV_KWARGS") or {}
+    objects = {
+        key: trained_with[key] for key in stored.env_kwargs if key in trained_with and lost_in_json(trained_with[key])
+    }
+    source = stored.source(_env(settings, typed, stored), objects | settings.ENV_KWARGS)
     simulator = source.make(controls, render_mode="rgb_array" if draws else None)
     with contextlib.closing(simulator.env):
         stored.refuse_unfit(simulator.task)
         fps = simulator.env.fps / controls.action_repeat
         recording = Recording(settings, stored, _record_folder(settings, file), file.stem.replace(".", "_"), fps)
-        steering = Steering(settings, stored.network, critic, stored.task.actions())
+        steering = Steering(settings, stored.network, critic, simulator.task.actions(stored.task.action_space))
         window = Window(stored.env, fps) if settings.RENDER else None
         with contextlib.closing(recording):
             _Show(settings, simulator, steering, recording, window, critic.support).run()

@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,14 +17,13 @@ from d4pg.envs.source import EnvSource
 from d4pg.envs.spaces import in_words
 from d4pg.envs.task import Controls, Task
 from d4pg.errors import Refusal, RunFailed
-from d4pg.records import SET_UP_SECONDS, Episode
+from d4pg.records import SET_UP_SECONDS, Episode, Work
 from d4pg.runtime.processes import ProcessLauncher
 from d4pg.runtime.supervisor import Supervisor
 
 _TRIAL_STEPS, _TRIAL_SECONDS = 5000, 3.0
 _REPLAYED_STEPS = 10
 _SLOW = 200  # steps per second
-Work = Generator[float | None, None, Any]
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Scoring a stored policy."""
 
-import dataclasses
 import functools
 import json
 import math
@@ -74,15 +73,15 @@ def student_t_975(freedom: int) -> float:
 
 
 def _play(stored: StoredPolicy, seeds: range, given: dict[str, Any]) -> list[Episode]:
-    source, controls = stored.source(given.get("ENV"), given.get("ENV_KWARGS")), stored.task.controls
-    controls = dataclasses.replace(controls, max_episode_steps=given.get("MAX_EP_LENGTH") or controls.max_episode_steps)
+    source = stored.source(given.get("ENV"), given.get("ENV_KWARGS"))
+    controls = stored.controls(given.get("MAX_EP_LENGTH"))
     count = min(given.get("NUM_AGENTS") or min(available_cores(), _MOST_DEFAULT_WORKERS), len(seeds))
 
     def recipe(index: int, replacements: int) -> Any:
         return functools.partial(Evaluator, source, controls, stored.discount, index)
 
     recipes: dict[str, Any] = {f"worker {index}": functools.partial(recipe, index) for index in range(count)}
-    waiting, played = deque(Evaluate((seed,)) for seed in seeds), dict[int, Episode]()
+    waiting, played = deque(Evaluate((seed,), stored.task.action_space) for seed in seeds), dict[int, Episode]()
     with Supervisor(ProcessLauncher(), recipes, given.get("AGENT_TIMEOUT", Settings.AGENT_TIMEOUT)) as supervisor:
         tasks = supervisor.ask(Describe(), [list(recipes)])
         assert tasks is not None

@@ -10,6 +10,7 @@ import numpy as np
 
 from d4pg.config.fields import rules
 from d4pg.config.settings import Settings
+from d4pg.console import warn
 from d4pg.envs.naming import folder_name
 from d4pg.errors import Refusal, require
 from d4pg.files import atomic_write
@@ -43,7 +44,12 @@ def plot(folders: list[Path], output: Path, axis: str) -> None:
     by_env = defaultdict(list)
     for folder in _run_folders(folders):
         run = _read(folder, _AXES[axis][0])
-        by_env[run.env].append(run)
+        if len(run.x):
+            by_env[run.env].append(run)
+        else:
+            warn(f"{folder} has no evaluation yet, and is left out.")
+    if not by_env:
+        raise Refusal("None of these runs has an evaluation yet. Let them train for longer.")
     if len(by_env) > _MOST_PANELS:
         raise Refusal(f"These runs are of {len(by_env)} environments. Plot at most {_MOST_PANELS} at once.")
     columns = min(3, len(by_env))
@@ -76,8 +82,7 @@ def _read(folder: Path, column: str) -> Run:
         raise
     except (ValueError, LookupError, TypeError) as error:
         raise Refusal(f"The config.json or eval.csv in {folder} is damaged ({error}). Leave that run out.") from None
-    if not len(points):
-        raise Refusal(f"{folder} has no evaluation yet. Let it train for longer, or leave it out.")
+    points = points.reshape(-1, 2)
     settings = {name: config.get(name) for name in rules(Settings) if name not in _INCIDENTAL}
     return Run(env, settings, *points[np.argsort(points[:, 0])].T)
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 from d4pg.runtime.channel import Channel
-from d4pg.runtime.contract import BEAT_SECONDS, Fault, Message, Ready, Worker, perform
+from d4pg.runtime.contract import BEAT_SECONDS, Beat, Fault, Message, Ready, Worker, perform
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
@@ -28,7 +28,8 @@ _UNGUARDED = (
     '  if __name__ == "__main__":'
 )
 _STALL_SECONDS = 0.05
-_CLOSING_SECONDS = 1.0
+_ANSWER_SECONDS = 1.0
+_CLOSING_SECONDS = 5.0  # for a simulator's close(), once its worker has answered that it is closing
 _SOCKET_BYTES = 4_000_000  # asked for; the system may give less
 _PR_SET_PDEATHSIG = 1
 
@@ -72,11 +73,11 @@ class ProcessLink:
         except (EOFError, OSError):
             return self.death()
         if isinstance(message, Fault):  # it is closing its simulators, which may hold ports or licences
-            self.process.join(_CLOSING_SECONDS)
+            self.process.join(_ANSWER_SECONDS)
         return message
 
     def death(self) -> Fault:
-        self.process.join(_CLOSING_SECONDS)
+        self.process.join(_ANSWER_SECONDS)
         status = self.process.exitcode
         if status == _UNGUARDED_STATUS:
             return Fault(_UNGUARDED, refusal=True)
@@ -126,10 +127,15 @@ class ProcessLauncher:
     def close(self, links: Sequence[ProcessLink]) -> None:
         for link in links:
             link.post(())
-        deadline = time.monotonic() + _CLOSING_SECONDS
-        for link in links:
-            link.process.join(max(0, deadline - time.monotonic()))
-            link.kill()
+        started, waiting = time.monotonic(), dict.fromkeys(links, _ANSWER_SECONDS)
+        while waiting:
+            for link, seconds in list(waiting.items()):
+                if not link.process.is_alive() or time.monotonic() - started > seconds:
+                    link.kill()
+                    del waiting[link]
+            for link, message in self.receive(list(waiting), 0.01):
+                if message == Beat(_CLOSING_SECONDS):
+                    waiting[link] = _CLOSING_SECONDS
 
 
 @contextlib.contextmanager
@@ -161,6 +167,7 @@ def _serve(connection: socket.socket, parent: int) -> None:
         threading.Thread(target=_listen, args=(channel, inbox, closing), daemon=True).start()
         channel.send(Ready())
         _work(worker, channel, inbox, closing)
+        channel.send(Beat(_CLOSING_SECONDS))
         with contextlib.suppress(Exception):  # it may be the very thing that broke
             worker.close()
 

@@ -1,6 +1,5 @@
 """When policies are scored, and what follows from a score."""
 
-import contextlib
 import dataclasses
 import time
 from collections import deque
@@ -15,13 +14,12 @@ from d4pg.acting.episodes import summarise
 from d4pg.acting.policy import StoredPolicy
 from d4pg.config.settings import Settings
 from d4pg.console import warn
-from d4pg.errors import Refusal
 from d4pg.records import Episode, Evaluate, Scores
 from d4pg.runtime.supervisor import Supervisor
 from d4pg.tables import Row
 from d4pg.training.budget import Counters
 from d4pg.training.logs import Logs
-from d4pg.training.workers import EVALUATOR, episodes_side_by_side
+from d4pg.training.workers import EVALUATOR
 
 _SHORTEST_GAP = 0.5  # seconds between evaluations, at the start of a run
 _LONGEST_BACKLOG = 200
@@ -34,6 +32,9 @@ class _Pending:
     seeds: list[int]  # not yet sent
     episodes: list[Episode] = field(default_factory=list)
     seconds: float = 0.0
+    awaited: int = 0  # episodes sent and not yet back
+    spoilt: int = 0  # by a non-finite number, and drawn again
+    abandoned: bool = False
 
 
 class Evaluations:
@@ -44,6 +45,7 @@ class Evaluations:
         counters: Counters,
         logs: Logs,
         best_file: Path,
+        best: float | None,
         on_evaluation: Callable[[Row], Any] | None,
     ) -> None:
         self._settings, self._supervisor, self._counters, self._logs = settings, supervisor, counters, logs
@@ -56,10 +58,8 @@ class Evaluations:
             self._requested = (last["env_steps"], last["updates"])
         self._last_mark = counters.env_steps
         self._warned = False
-        self.best: float | None = None
-        with contextlib.suppress(Refusal, KeyError):
-            self.best = StoredPolicy.read(best_file).origin["mean_return"]
-        self.verdict: str | None = None  # a status with which the run should end
+        self.best = best
+        self.verdict = self._verdict_on(best)  # a status with which the run should end
 
     @property
     def busy(self) -> bool:
@@ -84,37 +84,57 @@ class Evaluations:
                     "The evaluator cannot keep up, and skips some evaluations. Raise EVAL_EVERY or lower NUM_EPS_EVAL."
                 )
 
-    def request_final(self, policy: StoredPolicy) -> None:
-        if self.verdict is not None or self._settings.EVAL_EVERY is None:
-            # Only the one under way is still wanted.
-            self._pending = deque(list(self._pending)[:1])
-            if self._pending:
-                self._requested = (self._pending[0].row["env_steps"], self._pending[0].row["updates"])
-            elif last := self._logs.evaluations.last:
-                self._requested = (last["env_steps"], last["updates"])
-        if self._requested != (self._counters.env_steps, self._counters.updates):
+    def request_final(self, policy: StoredPolicy, hurry: bool) -> None:
+        """In a hurry, earlier policies that still wait for their scores go without."""
+        now = (self._counters.env_steps, self._counters.updates)
+        if hurry:
+            for pending in self._pending:
+                pending.abandoned = (pending.row["env_steps"], pending.row["updates"]) != now
+            self._pending = deque(pending for pending in self._pending if pending.awaited or not pending.abandoned)
+        if self._requested != now:
             self._request(policy, self._counters.env_steps)
 
     def hand_out(self) -> None:
-        while self._pending and self._pending[0].seeds and self._supervisor.has_room(EVALUATOR, 4):
-            pending, count = self._pending[0], episodes_side_by_side(self._settings)
-            seeds, pending.seeds = pending.seeds[:count], pending.seeds[count:]
-            self._supervisor.send(EVALUATOR, Evaluate(tuple(seeds)), pending.policy.network)
+        pending = self._pending[0] if self._pending else None
+        while pending and pending.seeds and not pending.abandoned and self._supervisor.has_room(EVALUATOR, 2):
+            count = self._settings.envs_per_agent  # as many as a process is known to hold
+            seeds, pending.seeds = tuple(pending.seeds[:count]), pending.seeds[count:]
+            pending.awaited += len(seeds)
+            job = Evaluate(seeds, pending.policy.task.action_space)
+            self._supervisor.send(EVALUATOR, job, pending.policy.network)
 
     def received(self, scores: Scores) -> None:
-        self._supervisor.forgive(EVALUATOR)
         self._logs.add_warnings(scores.warnings)
         pending = self._pending[0]
-        pending.seconds += scores.seconds
         whole = [episode for episode in scores.episodes if episode.ending != "non_finite"]
+        if whole:
+            self._supervisor.forgive(EVALUATOR)
+        pending.seconds += scores.seconds
         pending.episodes += whole
-        pending.seeds += self._seeds(len(scores.episodes) - len(whole))
-        if len(pending.episodes) == self._settings.NUM_EPS_EVAL:
-            self._conclude(self._pending.popleft())
+        pending.spoilt += len(scores.episodes) - len(whole)
+        if pending.spoilt > self._settings.NUM_EPS_EVAL and not pending.abandoned:
+            pending.abandoned = True
+            warn(f"The policy at {pending.row['env_steps']:,} steps gets no score: most episodes were not finite.")
+        self._settle(len(scores.episodes), len(whole))
 
     def lost(self, jobs: list[Evaluate]) -> None:
         if jobs:
-            self._pending[0].seeds += self._seeds(sum(len(job.seeds) for job in jobs))
+            self._settle(sum(len(job.seeds) for job in jobs), 0)
+
+    def _settle(self, sent: int, whole: int) -> None:
+        pending = self._pending[0]
+        pending.awaited -= sent
+        pending.seeds += self._seeds(sent - whole)
+        if not pending.awaited and (pending.abandoned or not pending.seeds):
+            self._pending.popleft()
+            gap = max(_SHORTEST_GAP, self._counters.seconds / 200, pending.seconds / self._settings.EVAL_CPU_SHARE)
+            self._not_before = time.monotonic() + gap - pending.seconds
+            if not pending.seeds:
+                self._conclude(pending)
+
+    def _verdict_on(self, score: float | None) -> str | None:
+        target = self._settings.TARGET_RETURN
+        return "target_reached" if score is not None and target is not None and score >= target else None
 
     def _seeds(self, count: int) -> list[int]:
         """Clear of the small numbers that people choose, so that their scores are on fresh episodes."""
@@ -127,18 +147,16 @@ class Evaluations:
         self._pending.append(_Pending(policy, row, self._seeds(self._settings.NUM_EPS_EVAL)))
 
     def _conclude(self, pending: _Pending) -> None:
-        s, means = self._settings, summarise(pending.episodes)
+        means = summarise(pending.episodes)
         score, spread = means.pop("return"), float(np.std([episode.total_reward for episode in pending.episodes]))
         row = {**pending.row, "mean_return": score, "std_return": spread, **means}
+        row |= {"non_finite_episodes": pending.spoilt} if pending.spoilt else {}
         if self.best is None or score >= self.best:
             origin = {**pending.policy.origin, "mean_return": score}
             dataclasses.replace(pending.policy, origin=origin).write(self._best_file)
             self.best = score
         self._logs.add_evaluation(row)
-        gap = max(_SHORTEST_GAP, self._counters.seconds / 200)
-        self._not_before = time.monotonic() + max(pending.seconds / s.EVAL_CPU_SHARE, gap) - pending.seconds
-        if s.TARGET_RETURN is not None and score >= s.TARGET_RETURN:
-            self.verdict = self.verdict or "target_reached"
+        self.verdict = self.verdict or self._verdict_on(score)
         if self._on_evaluation is not None:
             answer = self._on_evaluation(dict(row))
             if isinstance(answer, bool | np.bool_) and not answer:

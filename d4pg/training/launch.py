@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import importlib.metadata
 import os
 import platform
@@ -36,6 +37,7 @@ from d4pg.training.signals import StopSignals
 from d4pg.training.workers import EVALUATOR, agent_name, supervise
 
 _FOLDER_VERSION = 1
+_DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 _WORK_PER_THREAD = 8e6  # of a batch's forward pass; with less, threads cost more than they give
 _LIBRARIES = ("tensorflow", "keras", "gymnasium", "numpy", "tensorflow-probability")
 
@@ -100,7 +102,7 @@ class _Launch:
             except BaseException as error:
                 if self._loop or isinstance(error, RunFailed):
                     self._rescue(error)
-                if isinstance(error, OSError) and self._loop:
+                if isinstance(error, OSError) and error.errno in _DISK_TROUBLE and self._loop:
                     raise RunFailed(
                         f"Cannot write {error.filename or self._open_folder().path}: {error.strerror}. The last "
                         "checkpoint is intact: make room on the disk, and continue with RESUME=True."
@@ -150,21 +152,21 @@ class _Launch:
     def _open_folder(self) -> RunFolder:
         if self._folder is None:
             settings, env_name = self._plan.settings, self._plan.env_name
-            folder = RunFolder.of(self._plan.run_dir or claim_next(env_name, settings.ALGO), settings)
+            folder = RunFolder(self._plan.run_dir or claim_next(env_name, settings.ALGO), settings)
             self._cleanup.enter_context(folder.held())
             self._folder = folder
             versions = {name: _version(name) for name in _LIBRARIES}
             about = {
                 "format_version": _FOLDER_VERSION,
                 "versions": {"d4pg": d4pg.__version__, "python": platform.python_version(), **versions},
-                "checkpoints": str(folder.checkpoints) if settings.CKPT_DIR else folder.checkpoints.name,
+                **folder.locations(),
             }
             write_json(folder.path / "config.json", as_json(settings, env_name) | about)
         return self._folder
 
     def _rescue(self, error: BaseException) -> None:
         """Saves what can be saved, without hiding the error behind another."""
-        if self._loop and not isinstance(error, Diverged | OSError):
+        if self._loop and not isinstance(error, Diverged):
             with contextlib.suppress(OSError, Diverged):
                 self._loop.save(wait=True)
         with contextlib.suppress(OSError):

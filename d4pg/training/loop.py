@@ -1,16 +1,20 @@
 """The one main loop: collect, learn, evaluate, save."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from d4pg.acting.policy import StoredPolicy
+from d4pg.console import say
+from d4pg.errors import Refusal
 from d4pg.files import to_json
 from d4pg.runtime.supervisor import Finished, Lost, Supervisor
 from d4pg.tables import Row
 from d4pg.training.budget import Budget, Counters
-from d4pg.training.checkpoints import CheckpointWriter
+from d4pg.training.checkpoints import CheckpointWriter, listed
 from d4pg.training.collection import Collection
 from d4pg.training.evaluation import Evaluations
 from d4pg.training.logs import Logs
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
     from d4pg.learning.learner import Learner
 
 _WAIT_SECONDS = 0.05
+_UNEXPLAINED_SECONDS = 5.0
 
 
 class Loop:
@@ -44,19 +49,21 @@ class Loop:
         self._logs = Logs(folder, counters)
         budget.catch_up((self._logs.evaluations.last or {}).get("seconds", 0))
         best_file = folder.policies / "best.npz"
-        self.evaluations = Evaluations(self._settings, supervisor, counters, self._logs, best_file, on_evaluation)
+        best = _resumed_best(plan, best_file)
+        self.evaluations = Evaluations(self._settings, supervisor, counters, self._logs, best_file, best, on_evaluation)
         self._checkpoints = CheckpointWriter(folder.checkpoints, self._settings.KEEP_CKPTS)
-        self._saved = (counters.env_steps, counters.updates) if plan.checkpoint and plan.run_dir else None
+        up_to_date = plan.checkpoint and [plan.checkpoint.path.resolve()] == listed(folder.checkpoints)[-1:]
+        self._saved = (counters.env_steps, counters.updates) if up_to_date else None
         self._last_save = time.monotonic()
         self._reports: list[Finished] = []
 
     def run(self) -> str:
         """Returns the run's status."""
+        if self._plan.checkpoint:
+            self.save()  # unless it is this folder's newest already
         self._train()
         self.save()
-        self.evaluations.request_final(self._policy())
-        while self.evaluations.busy and not self._signals.received:
-            self._listen(_WAIT_SECONDS)
+        self._evaluate_final_policy()
         self._flush_logs()
         self._checkpoints.finish()
         return "interrupted" if self._signals.received else self.evaluations.verdict or "finished"
@@ -100,6 +107,15 @@ class Loop:
             self._take_reports()
             self.evaluations.consider(self._policy)
             self._keep_records()
+
+    def _evaluate_final_policy(self) -> None:
+        self.evaluations.request_final(self._policy(), hurry=self._cut_short() or self._settings.EVAL_EVERY is None)
+        explain_at = time.monotonic() + _UNEXPLAINED_SECONDS
+        while self.evaluations.busy and not self._signals.received:
+            self._listen(_WAIT_SECONDS)
+            if time.monotonic() > explain_at:
+                explain_at = float("inf")
+                say("Training is over and saved. Evaluating the final policy; Ctrl-C skips that.")
 
     def _should_stop(self) -> bool:
         spent = self._budget.steps_left() <= 0 and not self._updates_due()
@@ -173,3 +189,16 @@ class Loop:
         origin = {"updates": self._counters.updates, "env_steps": self._counters.env_steps}
         kwargs = to_json(evaluation_kwargs(s))
         return StoredPolicy(network, self._learner.task, s.ALGO, self._plan.env_name, kwargs, s.DISCOUNT_RATE, origin)
+
+
+def _resumed_best(plan: Plan, best_file: Path) -> float | None:
+    """The score in best.npz. A run that starts from another's checkpoint takes over that one's best policy."""
+    if plan.checkpoint is None:
+        return None
+    with contextlib.suppress(Refusal, KeyError):
+        if not best_file.exists():
+            theirs = StoredPolicy.read(plan.checkpoint.path.resolve().parent.parent / "policies" / best_file.name)
+            if theirs.origin["updates"] <= plan.checkpoint.header["counters"]["updates"]:
+                theirs.write(best_file)
+        return StoredPolicy.read(best_file).origin["mean_return"]
+    return None

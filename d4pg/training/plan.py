@@ -1,7 +1,7 @@
 """From what the user gave to a run's settings and starting point. Refusals come here, before anything is made."""
 
-import contextlib
 import dataclasses
+import functools
 import json
 import os
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from d4pg.errors import Refusal
 from d4pg.files import Archive, from_json, to_json
 from d4pg.runs import runs_of
 from d4pg.training import checkpoints
-from d4pg.training.run_folder import RunFolder, holds_a_run, locked
+from d4pg.training.run_folder import checkpoint_folders, holds_a_run, locked
 
 _DEFAULT_REPLAY = 1_000_000
 # These describe one launch, so a resumed run does not inherit them.
@@ -38,6 +38,8 @@ class Plan:
 
 def make_plan(given: dict[str, Any]) -> Plan:
     given = check_values(Settings, given)
+    if isinstance(env := given.get("ENV"), functools.partial) and not env.args:  # so that policies record them
+        given |= {"ENV": env.func, "ENV_KWARGS": env.keywords | given.get("ENV_KWARGS", {})}
     env_name = naming.canonical_name(given.get("ENV"))
     run_dir = _run_dir(given, env_name)
     checkpoint = _checkpoint(given, run_dir)
@@ -65,28 +67,21 @@ def _run_dir(given: dict[str, Any], env_name: str) -> Path | None:
     if os.path.exists(path / ".lock"):
         with locked(path):  # say so now, rather than after the workers have started
             pass
-    continues = given.get("RESUME") or (given.get("CKPT_FILE") and _belongs_to(Path(given["CKPT_FILE"]), path, given))
+    continues = given.get("RESUME") or (given.get("CKPT_FILE") and _belongs_to(Path(given["CKPT_FILE"]), path))
     if holds_a_run(path) and not continues:
         raise Refusal(f"RUN_DIR {path} already holds a run. Add RESUME=True to continue it, or give another folder.")
     return path
 
 
-def _checkpoint_folder(run_dir: Path, given: dict[str, Any]) -> Path:
-    """Where the run last kept them, which need not be where it will from now on."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        folder = run_dir / json.loads((run_dir / "config.json").read_bytes())["checkpoints"]
-        if checkpoints.listed(folder):
-            return folder
-    return RunFolder(run_dir, given.get("CKPT_DIR")).checkpoints
-
-
-def _belongs_to(file: Path, run_dir: Path, given: dict[str, Any]) -> bool:
-    return file.expanduser().resolve().is_relative_to(_checkpoint_folder(run_dir, given).resolve())
+def _belongs_to(file: Path, run_dir: Path) -> bool:
+    return any(file.expanduser().resolve().is_relative_to(folder.resolve()) for folder in checkpoint_folders(run_dir))
 
 
 def _checkpoint(given: dict[str, Any], run_dir: Path | None) -> Archive | None:
-    own = checkpoints.listed(_checkpoint_folder(run_dir, given)) if run_dir and given.get("RESUME") else []
-    if own:  # even with CKPT_FILE, so that one command line can start from a file and then be repeated
+    folders = checkpoint_folders(run_dir) if run_dir and given.get("RESUME") else []
+    if own := next(filter(None, map(checkpoints.listed, folders)), None):
+        if given.get("CKPT_FILE"):  # so that one command line can start from a file, and then be repeated
+            notice(f"CKPT_FILE is not used: RESUME continues {run_dir} from its own checkpoint.")
         return checkpoints.newest_whole(own)
     if given.get("CKPT_FILE"):
         path = Path(given["CKPT_FILE"]).expanduser()
@@ -110,7 +105,10 @@ def _inherited(header: dict[str, Any], given: dict[str, Any], env_name: str) -> 
         raise Refusal(f"ENV cannot change on a resume: the checkpoint has {stored['ENV']}, not {env_name}.")
     dropped = {*_OF_THE_LAUNCH, *given, *(name for name in _FITTED_TO_THE_MACHINE if name not in header["given"])}
     if any(name in given for name in LIMITS):
-        dropped |= {*LIMITS, "TARGET_RETURN"}
+        lapsed = [name for name in (*LIMITS, "TARGET_RETURN") if name not in given and stored[name] is not None]
+        if lapsed:
+            notice(f"The limits given replace the checkpoint's, so this run has no {' or '.join(lapsed)}.")
+        dropped |= set(lapsed)
     values = {name: from_json(value) for name, value in stored.items() if name not in dropped}
     return check_values(Settings, values)
 
@@ -137,7 +135,8 @@ def fit_to_task(plan: Plan, task: Task, evaluation_task: Task) -> Plan:
     if not task.fits(evaluation_task):
         raise Refusal("EVAL_ENV_KWARGS changes the size of the observations or actions. Keep them as in training.")
     if plan.checkpoint is not None:
-        if not task.fits(Task.from_json(plan.checkpoint.header["task"])):
+        earlier = Task.from_json(plan.checkpoint.header["task"])
+        if not task.fits(earlier) or task.action_space != earlier.action_space:
             raise Refusal("The environment's spaces have changed since the checkpoint. Put them back, or start anew.")
         settings = dataclasses.replace(settings, REPLAY_MEM_SIZE=plan.checkpoint.header["settings"]["REPLAY_MEM_SIZE"])
     if algorithm.replay_layout is not None:

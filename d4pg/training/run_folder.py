@@ -2,39 +2,41 @@
 
 import contextlib
 import itertools
+import json
 import os
-import re
-import zlib
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from d4pg.config.settings import IN_RUN_DIR, Settings
 from d4pg.errors import Refusal
 from d4pg.files import PARTIAL_SUFFIX
-from d4pg.runs import runs_of, runs_root
+from d4pg.runs import run_number, runs_of, runs_root
 
 _OURS = ("config.json", "result.json", "eval.csv", "episodes.csv", "policies", "checkpoints")
 
 
 class RunFolder:
-    def __init__(self, path: Path, checkpoint_root: str | None = None, log_root: str | None = IN_RUN_DIR) -> None:
+    def __init__(self, path: Path, settings: Settings) -> None:
         self.path = path
         self.policies = path / "policies"
-        self.checkpoints = self._within(checkpoint_root) if checkpoint_root else path / "checkpoints"
+        # Under CKPT_DIR and LOG_DIR, which runs share. A run's name alone comes again once a run has been moved.
+        self._subfolder = Path(str(_config(path).get("subfolder") or f"{path.name}-{secrets.token_hex(4)}")).name
+        self.checkpoints = self._within(settings.CKPT_DIR) if settings.CKPT_DIR else path / "checkpoints"
+        log_root = settings.LOG_DIR
         self.logs = None if log_root is None else path if log_root == IN_RUN_DIR else self._within(log_root)
 
-    @classmethod
-    def of(cls, path: Path, settings: Settings) -> "RunFolder":
-        return cls(path, settings.CKPT_DIR, settings.LOG_DIR)
-
     def _within(self, root: str) -> Path:
-        """A subfolder of the user's folder that no other run shares."""
-        parent = os.path.relpath(self.path.parent)
-        standard = re.fullmatch(r"data/[^/]+", parent) and Path(root).name == self.path.parent.name
-        mark = "" if standard else f"-{zlib.crc32(os.fsencode(parent)):08x}"
-        return Path(root).expanduser().resolve() / f"{self.path.name}{mark}"
+        return Path(root).expanduser().resolve() / self._subfolder
+
+    def locations(self) -> dict[str, Any]:
+        """For config.json. Earlier places stay listed, since this launch may end before it saves."""
+        places = dict.fromkeys([self.checkpoints, *checkpoint_folders(self.path)])
+        names = [str(place.relative_to(self.path) if place.is_relative_to(self.path) else place) for place in places]
+        return {"subfolder": self._subfolder, "checkpoints": names}
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -73,14 +75,30 @@ def refusing_unwritable() -> Iterator[None]:
         ) from None
 
 
+def checkpoint_folders(run_dir: Path) -> list[Path]:
+    """Where the run has kept them, latest first."""
+    return [run_dir / name for name in _config(run_dir).get("checkpoints", ["checkpoints"])]
+
+
 def holds_a_run(path: Path) -> bool:
-    return any(os.path.exists(path / name) for name in _OURS)
+    """One whose simulator never got going does not count: the corrected command may use its folder."""
+    stillborn = "subfolder" in _config(path) and not any(
+        os.path.exists(path / name) for name in ("eval.csv", "policies")
+    )
+    return not stillborn and any(os.path.exists(path / name) for name in _OURS)
+
+
+def _config(run_dir: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((run_dir / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def claim_next(env_name: str, algo: str) -> Path:
     """Makes data/ENV/ALGO_n with the next n. Making it is what claims it, so runs may start together."""
     root = runs_root(env_name).resolve()
-    taken = max((int(path.name.rpartition("_")[2]) for path in runs_of(env_name, algo)), default=0)
+    taken = max(map(run_number, runs_of(env_name, algo)), default=0)
     with refusing_unwritable():
         root.mkdir(parents=True, exist_ok=True)
         for number in itertools.count(taken + 1):

@@ -18,7 +18,6 @@ from d4pg.runtime.processes import ProcessLauncher
 from d4pg.runtime.supervisor import Recipe, Supervisor
 
 EVALUATOR = "the evaluator"
-_MOST_SIDE_BY_SIDE = 10
 
 
 def agent_name(index: int) -> str:
@@ -27,11 +26,6 @@ def agent_name(index: int) -> str:
 
 def evaluation_kwargs(settings: Settings) -> dict:
     return {**settings.ENV_KWARGS, **settings.EVAL_ENV_KWARGS}
-
-
-def episodes_side_by_side(settings: Settings) -> int:
-    """Where an agent holds one environment, that may be all that a process can."""
-    return 1 if settings.envs_per_agent == 1 else _MOST_SIDE_BY_SIDE
 
 
 def supervise(settings: Settings, env_name: str, launch: int) -> Supervisor:

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 from helpers import Rig, finish, quick, raw_rollouts, source_of
 
+from d4pg.acting.episodes import summarise
 from d4pg.acting.evaluator import Evaluator
 from d4pg.acting.exploration import Noise
 from d4pg.config.resolve import resolve
 from d4pg.envs.task import Controls
-from d4pg.records import Describe, Evaluate
+from d4pg.records import Describe, Episode, Evaluate
 from d4pg.training.workers import supervise
 
 
@@ -79,10 +80,18 @@ def test_clipped_rewards_are_learnt_from_and_raw_returns_are_logged():
 
 
 def test_episodes_score_the_same_side_by_side_as_alone():
-    network = Rig(**quick("PPO", RECURRENT=True)).shake().learner.policy_network()
+    rig = Rig(**quick("PPO", RECURRENT=True)).shake()
+    network = rig.learner.policy_network()
     evaluator = Evaluator(source_of("simulators:Tracking"), Controls(), 0.9, 0)
 
     def returns(*seeds):
-        return [episode.total_reward for episode in finish(evaluator.run(Evaluate(seeds), network)).episodes]
+        return [
+            episode.total_reward
+            for episode in finish(evaluator.run(Evaluate(seeds, rig.task.action_space), network)).episodes
+        ]
 
     assert returns(1, 2, 3) == pytest.approx(returns(1) + returns(2) + returns(3), rel=1e-5)
+
+
+def test_an_episode_that_does_not_claim_success_counts_as_a_failure():
+    assert summarise([Episode(info={"is_success": 1}), Episode()])["success_rate"] == 0.5

@@ -1,9 +1,11 @@
 import codecs
+import functools
 import re
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, TESTS, python
+from simulators import Tracking
 
 from d4pg import Refusal
 from d4pg.cli import main
@@ -11,6 +13,7 @@ from d4pg.config.params_file import parse_assignments, read_params
 from d4pg.config.resolve import check_values
 from d4pg.config.settings import PlaySettings, Settings
 from d4pg.config.template import params_template
+from d4pg.envs.naming import can_be_found
 from d4pg.training.plan import make_plan
 from utils.write_settings import settings_page
 
@@ -88,6 +91,7 @@ def test_what_depends_on_the_environment_is_refused_before_tensorflow_loads(sett
 def test_values_on_the_command_line_are_literals_or_text():
     typed = ["A=1e3", "B=x=y", "C={'g': (1, 2)}", "D=__import__('os').mkdir('made')", "E=Pendulum-v1"]
     assert list(parse_assignments(typed).values()) == [1000, "x=y", {"g": (1, 2)}, typed[3][2:], "Pendulum-v1"]
+    assert parse_assignments(["RUN_DIR=2026_12_25", "LOG_DIR=None"]) == {"RUN_DIR": "2026_12_25", "LOG_DIR": None}
     with pytest.raises(Refusal, match="NAME=VALUE"):
         parse_assignments(["TAU"])
 
@@ -95,6 +99,12 @@ def test_values_on_the_command_line_are_literals_or_text():
 def test_a_given_value_beats_the_preset_which_beats_the_default():
     settings = make_plan({"ENV": "Pendulum-v1", "PRESET": "Classic", "BATCH_SIZE": 64, "ALGO": "d4pg"}).settings
     assert (settings.BATCH_SIZE, settings.DENSE1_SIZE, settings.DISCOUNT_RATE) == (64, 400, 0.99)
+
+
+def test_a_partials_keywords_are_recorded_as_the_environments():
+    plan = make_plan({"ENV": functools.partial(Tracking, gain=2), "ENV_KWARGS": {"length": 3}})
+    assert (Tracking, {"gain": 2, "length": 3}) == (plan.settings.ENV, plan.settings.ENV_KWARGS)
+    assert not can_be_found(make_plan({"ENV": functools.partial(Tracking, 2)}).env_name)
 
 
 def test_budgets():

@@ -89,6 +89,16 @@ def test_unfit_actions_are_refused(space, words):
         simulator_of(Scripted, action_space=space)
 
 
+def test_a_policy_for_other_bounds_asks_for_the_same_action_and_saturates():
+    trained_for = simulator_of(Scripted, action_space=spaces.Box(-4, 4, (1,))).task.action_space
+    actions = simulator_of(Scripted, action_space=spaces.Box(-1, 10, (1,))).task.actions(trained_for)
+    assert np.ravel(actions.to_simulator(np.float32([[-1], [0.5], [1]]))).tolist() == [-1, 2, 4]
+
+
+def test_a_long_strip_of_floats_is_a_table_and_not_a_picture():
+    assert observed(spaces.Box(0, 1, (100, 8)), np.zeros((100, 8))).shape == (800,)
+
+
 PICTURE = np.random.default_rng(0).integers(256, size=(10, 12, 4)).astype(np.uint8)
 
 

@@ -124,7 +124,7 @@ def test_after_sigkill_nothing_is_left_and_the_run_resumes_from_its_checkpoint()
 
 def test_damage_changes_a_full_disk_and_divergence_all_leave_a_good_checkpoint(monkeypatch, capsys):
     settings = quick(RUN_DIR="run", LAUNCHER="inline", SAVE_CKPT_STEP=100, RESUME=True)
-    d4pg.train(**settings, NUM_STEPS_TRAIN=300)
+    d4pg.train(**settings, NUM_STEPS_TRAIN=250)
     for name, value in {"NUM_ATOMS": 11, "ENV": "simulators:Constant", "ENV_KWARGS": {"gain": 2}}.items():
         with pytest.raises(d4pg.Refusal, match=f"(?=.*cannot change)(?=.*{name})"):
             d4pg.train(**settings | {name: value})
@@ -145,6 +145,7 @@ def test_damage_changes_a_full_disk_and_divergence_all_leave_a_good_checkpoint(m
         patch.setattr("d4pg.files._add", no_room)
         with pytest.raises(d4pg.RunFailed, match=r"No space left.*RESUME=True"):
             d4pg.train(**settings, NUM_STEPS_TRAIN=400)
+    assert {path: path.read_bytes() for path in before} == before and saved() == [oldest, flipped, cut]
     said = capsys.readouterr().err
     assert said.count("damaged checkpoint") == 2 and f"Resumed from {oldest}" in said
 
@@ -159,11 +160,45 @@ def test_damage_changes_a_full_disk_and_divergence_all_leave_a_good_checkpoint(m
         with pytest.raises(d4pg.RunFailed, match="diverged"):
             d4pg.train(**settings, NUM_STEPS_TRAIN=400)
     assert read_json("run/result.json")["status"] == "failed"
-    assert {path: path.read_bytes() for path in before} == before and saved() == [oldest, flipped, cut]
+    assert np.isfinite(arrays_in(saved()[-1])["online/6"]).all() and d4pg.load_policy("run/policies/last.npz")
 
-    branch = d4pg.train(ENV=settings["ENV"], CKPT_FILE=oldest, NUM_STEPS_TRAIN=150, LAUNCHER="inline")
+    branch = d4pg.train(ENV=settings["ENV"], CKPT_FILE=saved()[-1], NUM_STEPS_TRAIN=150, LAUNCHER="inline")
     assert branch.updates == 150 and read_json(branch.run_dir / "config.json")["DENSE1_SIZE"] == 32
     assert Path("run/checkpoints/notes.txt").exists()
-    oldest.write_bytes(b"")
+    for path in saved():
+        path.write_bytes(b"")
     with pytest.raises(d4pg.Refusal, match="Every checkpoint"):
         d4pg.train(**settings)
+
+
+def test_a_run_ends_although_no_evaluation_is_finite(capsys):
+    settings = quick("PPO", ENV="simulators:Scripted", EVAL_ENV_KWARGS={"reward": np.nan}, LAUNCHER="inline")
+    result = d4pg.train(**settings, MAX_SECONDS=0.01)
+    assert (result.status, result.best_return) == ("finished", None)
+    assert "gets no score" in capsys.readouterr().err
+
+
+def test_runs_that_share_ckpt_dir_stay_apart_even_when_moved():
+    settings = quick(CKPT_DIR="ckpts", LAUNCHER="inline", MAX_SECONDS=0.01)
+    d4pg.train(**settings, RANDOM_SEED=1).run_dir.rename("kept")
+    d4pg.train(**settings, RANDOM_SEED=2)
+    for _ in range(2):
+        d4pg.train(ENV=settings["ENV"], RUN_DIR="kept", RESUME=True, LAUNCHER="inline")
+        assert read_json("kept/config.json")["RANDOM_SEED"] == 1
+
+
+def test_an_error_in_the_callback_is_the_users_own_and_the_run_is_saved():
+    def upload(row):
+        raise ConnectionError("no logger")
+
+    settings = quick(RUN_DIR="run", LAUNCHER="inline", RESUME=True)
+    with pytest.raises(ConnectionError):
+        d4pg.train(**settings, on_evaluation=upload)
+    assert saved() and read_json("run/result.json")["status"] == "failed"
+    steps = read_json("run/result.json")["env_steps"]
+    result = d4pg.train(**settings, TARGET_RETURN=-1000)
+    assert (result.status, result.env_steps) == ("target_reached", steps), "the restored best already meets it"
+    for path in [*saved(), Path("run/policies/last.npz")]:
+        path.unlink()
+    afresh = d4pg.train(**settings, ENV_KWARGS={"gain": 100}, MAX_SECONDS=0.01)
+    assert afresh.best_return < -100, "a fresh start forgets the dead run's best"
