@@ -23,7 +23,8 @@ def read_params(file: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
     if file is None and not path.exists():
         return {}, {}
     module = _run(path)
-    if not any(hasattr(module, name) for name in _CLASSES):
+    misplaced = any(name in rules(Settings) or name.lower().endswith("params") for name in vars(module))
+    if misplaced and not any(hasattr(module, name) for name in _CLASSES):
         raise Refusal(
             f"{path} has no class train_params or play_params. Put the settings inside "
             "`class train_params:`, as in the file that `d4pg init` writes."

@@ -32,6 +32,8 @@ class Learner(abc.ABC):
     def __init__(self, settings: Settings, task: Task, pace: Pace) -> None:
         self.settings, self.task, self.pace = settings, task, pace
         self.rng = np.random.default_rng(settings.RANDOM_SEED)
+        if settings.REPRODUCIBLE and tf.config.get_visible_devices("GPU"):  # there, sums have no fixed order
+            tf.config.experimental.enable_op_determinism()
         observer = task.observer()
         self._is_image = observer.is_image
         self.statistics = Statistics.empty(observer.shape)

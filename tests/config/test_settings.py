@@ -144,3 +144,12 @@ def test_the_names_of_older_scripts(capsys):
     settings = make_plan(read_params(str(TESTS / "fixtures" / "older_params.py"))[0]).settings
     assert (settings.V_MIN, settings.UPDATE_AGENT_EP) == (-20, 10)
     assert "not needed, and are ignored: ACTION_BOUND_HIGH" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", ["ENV = 'Pendulum-v1'", "class TrainParams:\n    ENV = 'Pendulum-v1'"])
+def test_both_classes_may_be_missing_unless_the_settings_stand_elsewhere(text):
+    Path("empty.py").write_text("")
+    Path("misplaced.py").write_text(text)
+    assert read_params("empty.py") == ({}, {})
+    with pytest.raises(Refusal, match="has no class train_params"):
+        read_params("misplaced.py")
