@@ -20,7 +20,7 @@ from d4pg.experience.replay import Layout
 from d4pg.experience.sequences import SequencePacker, sequence_layout
 from d4pg.learning import startup
 
-_MOST_UPDATES_PER_CALL = 32
+_MOST_UPDATES_PER_CALL = 48
 _MOST_WORK_PER_CALL = 4e8  # multiplications in one forward pass, summed: a fraction of a second
 _WORK_PER_IMAGE, _WORK_PER_PIXEL = 300_000, 600
 _JOB_STEPS = (16, 1024)

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from d4pg.config.params_file import parse_assignments
+from d4pg.config.resolve import available_cores
 from utils import measuring
 
 
@@ -26,7 +27,7 @@ def main() -> None:
             started = time.monotonic()
             result = measuring.train(run_dir, **settings, RANDOM_SEED=seed)
             record = {"settings": settings, "seed": seed, "seconds": round(time.monotonic() - started, 1)}
-            record["env_steps"] = result["env_steps"]
+            record |= {"cores": available_cores(), "env_steps": result["env_steps"]}
             for name in ("best", "last"):
                 scores = measuring.evaluate(run_dir / "policies" / f"{name}.npz")
                 record[name] = {key: round(scores[key], 2) for key in ("mean", "ci95", "info/score") if key in scores}

@@ -57,10 +57,13 @@ DEFAULT_BUDGET = 1_000_000
 # Environment steps, where they differ from DEFAULT_BUDGET.
 BUDGETS: dict[str, dict[str, int]] = {
     "Pendulum-v1": {"D4PG": 50_000, "PPO": 200_000},
-    "MountainCarContinuous-v0": {"D4PG": 100_000},
-    "InvertedPendulum-v5": {"D4PG": 100_000},
-    "Reacher-v5": {"D4PG": 400_000},
-    "LunarLanderContinuous-v3": {"D4PG": 400_000},
+    "MountainCarContinuous-v0": {"D4PG": 60_000},
+    "InvertedPendulum-v5": {"D4PG": 60_000},
+    "Reacher-v5": {"D4PG": 300_000},
+    "LunarLanderContinuous-v3": {"D4PG": 500_000},
+    "BipedalWalker-v3": {"D4PG": 800_000},
+    "dm_control/cartpole-swingup-v0": {"D4PG": 250_000},
+    "dm_control/walker-walk-v0": {"D4PG": 250_000},
     "CartPole-v1": {"PPO": 100_000, "A3C": 300_000, "ACER": 300_000},
 }
 
