@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import random
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,18 @@ from d4pg.errors import Refusal
 _DEFAULT_FPS = 30.0
 
 
-def parameters_of(function: Any) -> set[str]:
-    """The names that a function takes, with "**" if it takes any."""
+def parameters_of(function: Any, required: bool = False) -> set[str]:
+    """The names that a function takes, or only those without a default, with "**" if it takes any."""
     try:
-        found = inspect.signature(function).parameters.values()
+        found = [p for p in inspect.signature(function).parameters.values() if not required or p.default is p.empty]
     except (TypeError, ValueError):
         return set()
     return {"**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in found}
+
+
+def can_draw(env_or_class: Any, render_mode: str) -> bool:
+    metadata = getattr(env_or_class, "metadata", None)  # on a wrapper's class, it is a property
+    return isinstance(metadata, Mapping) and render_mode in (metadata.get("render_modes") or ())
 
 
 class AnyEnv:
@@ -27,7 +33,11 @@ class AnyEnv:
         for method in ("reset", "step"):
             if not callable(getattr(env, method, None)):
                 raise Refusal(f"ENV gave a {type(env).__name__}, which has no {method}(). Give an environment.")
+        if getattr(env, "num_envs", 1) > 1 and hasattr(env, "single_action_space"):
+            raise Refusal("ENV gave a vector of environments. Give a single one, and set ENVS_PER_AGENT for more.")
         self.env = env
+        # Some write reset(self, seed, options), with no defaults.
+        self._reset_arguments = dict.fromkeys(parameters_of(env.reset, required=True) & {"seed", "options"})
         self.observation_space = self._space("observation_space", "get_state_bounds")
         self.action_space = self._space("action_space", "get_action_bounds")
         self.normalise_reward = getattr(env, "normalise_reward", None)
@@ -64,7 +74,7 @@ class AnyEnv:
 
     def reset(self, seed: int | None) -> Any:
         self._steps = 0
-        result = self.env.reset() if seed is None else self._seeded_reset(seed)
+        result = self.env.reset(**self._reset_arguments) if seed is None else self._seeded_reset(seed)
         return result[0] if self._has_info(result) else result
 
     def _seeded_reset(self, seed: int) -> Any:
@@ -79,19 +89,19 @@ class AnyEnv:
                     break
         if takes & {"seed", "**"}:
             try:
-                return self.env.reset(seed=seed)
+                return self.env.reset(**self._reset_arguments | {"seed": seed})
             except TypeError as error:  # a wrapper passed it on to an old reset()
                 if "unexpected keyword argument 'seed'" not in str(error):
                     raise
-        return self.env.reset()
+        return self.env.reset(**self._reset_arguments)
 
     def _has_info(self, result: Any) -> bool:
-        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
+        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
             return False
         # A bare Tuple(anything, Dict) observation looks the same, but for its keys.
         parts = self.observation_space.get("parts", [])
         last = parts[1][1] if self.observation_space["kind"] == "Tuple" and len(parts) == 2 else {}
-        return last.get("kind") != "Dict" or {key for key, _ in last["parts"]} != set(result[1])
+        return last.get("kind") != "Dict" or {key for key, _ in last["parts"]} != set(result[1] or ())
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
         result = self.env.step(action)
@@ -109,6 +119,13 @@ class AnyEnv:
                 f"step() returned {count} value(s). Return (observation, reward, terminated, truncated, info)."
             )
         return observation, reward, _flag(terminated), _flag(truncated) or self._steps == self._enforced_limit, info
+
+    def adopt_render_mode(self, render_mode: str) -> None:
+        """For a wrapper or a factory that has no way to pass the mode on to the environment inside it."""
+        inner = getattr(self.env, "unwrapped", self.env)
+        if getattr(inner, "render_mode", None) is None and can_draw(inner, render_mode):
+            with contextlib.suppress(AttributeError):  # a read-only property
+                inner.render_mode = render_mode
 
     def picture(self) -> np.ndarray | None:
         """The current frame as RGB, or None if the environment draws none."""

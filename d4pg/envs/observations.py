@@ -70,6 +70,8 @@ class Vectors:
                 raise TypeError("it is None")
             if leaf["kind"] == "Discrete":
                 return _one_hot(observation, leaf)
+            if isinstance(observation, list | tuple) and any(isinstance(part, np.ndarray) for part in observation):
+                observation = np.concatenate(observation, axis=None)  # state that an action has turned into arrays
             # A copy, because simulators reuse their buffers.
             return np.array(observation, np.float32).reshape(math.prod(leaf["shape"]))
         except (LookupError, TypeError, ValueError) as error:

@@ -19,7 +19,7 @@ import cloudpickle
 from d4pg import user_code
 from d4pg.config.presets import EXTRAS, NAMESPACES
 from d4pg.envs import naming
-from d4pg.envs.dialects import AnyEnv, parameters_of
+from d4pg.envs.dialects import AnyEnv, can_draw, parameters_of
 from d4pg.envs.simulator import Simulator
 from d4pg.envs.task import Controls
 from d4pg.errors import Refusal, missing_extra
@@ -81,6 +81,8 @@ class EnvSource:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
             env = _build(factory or self._find(), kwargs, worker_index, render_mode)
+        if render_mode:
+            env.adopt_render_mode(render_mode)
         return Simulator(env, controls)
 
     def _unpack(self) -> tuple[Any, dict[str, Any]]:
@@ -158,8 +160,7 @@ def _build(factory: Any, kwargs: dict[str, Any], worker_index: int, render_mode:
     kwargs = dict(kwargs)
     if "worker_index" in takes:
         kwargs["worker_index"] = worker_index
-    listed = render_mode in (getattr(creator, "metadata", None) or {}).get("render_modes", ())
-    if render_mode and ("render_mode" in takes or ("**" in takes and (listed or spec is not None))):
+    if render_mode and ("render_mode" in takes or ("**" in takes and (spec or can_draw(creator, render_mode)))):
         kwargs["render_mode"] = render_mode
     if spec is None:
         _refuse_wrong_arguments(creator, kwargs)

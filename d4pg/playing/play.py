@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -162,11 +163,16 @@ class _Show:
         return bool(player.episode.ending)
 
     def _frame(self) -> np.ndarray | None:
-        frame = self._player.simulator.env.picture() if self._draws else None
-        if self._draws and frame is None:
-            self._draws = False
+        if not self._draws:
+            return None
+        try:
+            if (frame := self._player.simulator.env.picture()) is not None:
+                return frame
             notice('The environment draws nothing: render() should return an RGB array under render_mode="rgb_array".')
-        return frame
+        except Exception:
+            warn(f"Playing on without pictures, because render() failed:\n{traceback.format_exc().rstrip()}")
+        self._draws = False
+        return None
 
 
 def _finish(work: Any) -> Any:

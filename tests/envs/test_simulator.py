@@ -1,6 +1,7 @@
 import random
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
@@ -123,7 +124,38 @@ def test_the_global_generators_are_seeded():
 
 def test_numbers_in_info():
     info = {"a": np.float32(1), "is_success": np.True_, "b": {"c": 2}, "text": "x", "many": np.ones(3), "bad": np.nan}
-    assert numbers_in(info) == {"a": 1, "is_success": 1, "b/c": 2}
+    assert numbers_in(info | {"huge": 10**400}) == {"a": 1, "is_success": 1, "b/c": 2}
+
+
+class NoDefaults(Tracking):
+    def reset(self, seed, options):
+        return [7 if seed is None else seed], None
+
+
+def test_a_reset_without_defaults_or_info():
+    simulator = simulator_of(NoDefaults)
+    assert [simulator.reset(seed).item() for seed in (3, None)] == [3, 7]
+
+
+class Wrapped(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(gymnasium.make("Pendulum-v1"))
+
+
+class WrappedWithOptions(gymnasium.ActionWrapper):
+    def __init__(self, **options):
+        super().__init__(gymnasium.make("Pendulum-v1", **options))
+
+    def action(self, action):
+        return -action
+
+
+@pytest.mark.parametrize("factory", [Wrapped, WrappedWithOptions, lambda: gymnasium.make("Pendulum-v1")])
+def test_wrappers_and_factories_draw_only_when_asked_though_they_take_no_render_mode(factory):
+    assert simulator_of(factory).env.env.render_mode is None
+    simulator = source_of(factory).make(Controls(), render_mode="rgb_array")
+    assert simulator.reset(0).shape == (3,)
+    assert simulator.env.picture().shape == (500, 500, 3)
 
 
 def test_every_form_of_env():
@@ -150,6 +182,7 @@ def test_every_form_of_env():
         (Tracking(), {}, "without calling it"),
         (Tracking, {"lenght": 3}, "It takes gain, length"),
         (dict, {}, r"has no reset\(\)"),
+        (lambda: gymnasium.make_vec("Pendulum-v1", 2), {}, "Give a single one"),
     ],
 )
 def test_a_wrong_env_is_refused(env, kwargs, words):

@@ -37,6 +37,10 @@ def test_lists_and_scalars_stand_for_arrays(observation):
     assert observed(spaces.Box(0, 1, (1,)), observation).tolist() == [0.5]
 
 
+def test_a_list_may_mix_numbers_and_arrays():
+    assert observed(spaces.Box(0, 9, (4,)), [np.ones(1), 2.0, np.array([3, 4])]).tolist() == [1, 2, 3, 4]
+
+
 def test_a_reused_buffer_is_copied():
     buffer = np.ones(1, np.float32)
     simulator = simulator_of(lambda: Scripted(observation=buffer))

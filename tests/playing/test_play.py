@@ -56,6 +56,14 @@ def test_playing_needs_no_tensorflow_and_never_overwrites():
         )
 
 
+def test_play_goes_on_when_drawing_fails(capsys):
+    Rig(**quick()).save()
+    Path("dark.py").write_text("from simulators import Tracking\nclass Dark(Tracking):\n  def render(self): 1 / 0")
+    assert play("ENV=dark.py:Dark") == 0
+    printed = capsys.readouterr()
+    assert "10 steps" in printed.out and printed.err.count("ZeroDivisionError") == 1
+
+
 def test_mp4_the_critic_and_a_changed_environment(capsys):
     Rig(**quick()).shake().save()
     Rig(**quick(RANDOM_SEED=1)).save("other.npz")
