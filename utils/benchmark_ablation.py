@@ -1,4 +1,4 @@
-"""How soon D4PG learns with one of its defaults taken away. A run's figure is the mean of its learning curve.
+"""How soon D4PG learns with one of its defaults changed. A run's figure is the mean of its learning curve.
 
 python -m utils.benchmark_ablation [--tasks ...]      runs what is not yet in the file, on one core
 python -m utils.benchmark_ablation --report           the table
@@ -26,6 +26,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "No correlated noise": {"NOISE_CORRELATION": 0},
     "No saturation penalty": {"SATURATION_PENALTY": 0},
     "No averaged policy": {"AVERAGE_POLICY": False},
+    "101 atoms": {"NUM_ATOMS": 101},
 }
 
 

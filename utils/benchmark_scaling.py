@@ -5,6 +5,7 @@ python -m utils.benchmark_scaling [--launcher processes|ray]      Ray runs in a 
 
 import argparse
 import contextlib
+import os
 import subprocess
 import tempfile
 import time
@@ -14,32 +15,34 @@ from typing import Any
 from utils import measuring
 from utils.ray_sandbox import Cluster
 
-AGENTS = (1, 2, 4, 8, 16, 32)
-MEASURED_SECONDS = 10
+MEASURED_SECONDS, WINDING_DOWN_SECONDS = 10, 5
 SIMULATOR = """
 import time
 import gymnasium
 
 class Waiting(gymnasium.Wrapper):
-    def __init__(self):
+    def __init__(self, log):
         super().__init__(gymnasium.make("Pendulum-v1"))
+        self.log = open(log, "a", buffering=1)
 
     def step(self, action):
         time.sleep(0.02)
+        self.log.write(f"{time.time()}\\n")
         return self.env.step(action)
 """
 
 
 def steps_per_second(agents: int, cluster: Cluster | None) -> float:
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
+    """By the simulators' own log of their steps: reports come in lumps, which would blur a short window."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "waiting.py").write_text(SIMULATOR)
-        run_dir = Path(scratch, "run")
+        run_dir, log = Path(scratch, "run"), Path(scratch, "steps")
         settings: dict[str, Any] = {"ENV": "waiting.py:Waiting", "NUM_AGENTS": agents, "ENV_STEPS_PER_UPDATE": 16}
         # Long enough for every agent to have started, and the learner to have compiled, before we measure.
-        settings |= {"MAX_SECONDS": 15 + agents * (1 if cluster else 0.4) + MEASURED_SECONDS}
+        starting = 18 + agents if cluster else 10 + 0.4 * agents
+        settings |= {"MAX_SECONDS": starting + MEASURED_SECONDS + WINDING_DOWN_SECONDS}
         settings |= {"WARMUP_STEPS": 0, "NUM_EPS_EVAL": 1, "MAX_EP_LENGTH": 100}
+        settings |= {"ENV_KWARGS": {"log": str(log)}, "EVAL_ENV_KWARGS": {"log": os.devnull}}
         if cluster:
             command = measuring.train_command(run_dir, **settings, LAUNCHER="ray", RAY_ADDRESS=cluster.address)
             subprocess.run(
@@ -47,15 +50,17 @@ def steps_per_second(agents: int, cluster: Cluster | None) -> float:
             )
         else:
             measuring.train(run_dir, **settings)
-        points = EventAccumulator(str(run_dir / "train")).Reload().Scalars("speed/steps_per_second")[:-1]
-    first = next(point for point in points if point.wall_time >= points[-1].wall_time - MEASURED_SECONDS)
-    return (points[-1].step - first.step) / (points[-1].wall_time - first.wall_time)
+        times = [float(line) for line in log.read_text().split()]
+    end = max(times) - WINDING_DOWN_SECONDS
+    return sum(end - MEASURED_SECONDS < moment <= end for moment in times) / MEASURED_SECONDS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--launcher", choices=("processes", "ray"), default="processes")
-    launcher = parser.parse_args().launcher
+    parser.add_argument("--agents", nargs="+", type=int, default=[1, 2, 4, 8, 16, 32])
+    options = parser.parse_args()
+    launcher = options.launcher
     started = time.perf_counter()
     for _ in range(100):
         time.sleep(0.02)
@@ -63,7 +68,7 @@ def main() -> None:
     with Cluster() if launcher == "ray" else contextlib.nullcontext() as cluster:
         for cpus in (0, 16, 16) if cluster else ():
             cluster.add_node(cpus)  # type: ignore[union-attr]
-        for agents in AGENTS:
+        for agents in options.agents:
             rate = steps_per_second(agents, cluster)
             print(
                 f"{launcher}, {agents} agents: {rate:.0f} steps/s, {rate / (agents * ideal):.0%} of linear", flush=True
