@@ -37,6 +37,11 @@ class _Pending:
     abandoned: bool = False
 
 
+def _seeds(rng: np.random.Generator, count: int) -> list[int]:
+    """Clear of the small numbers that people choose, so that their scores are on fresh episodes."""
+    return rng.integers(2**24, 2**31, count).tolist()
+
+
 class Evaluations:
     def __init__(
         self,
@@ -51,6 +56,8 @@ class Evaluations:
         self._settings, self._supervisor, self._counters, self._logs = settings, supervisor, counters, logs
         self._best_file, self._on_evaluation = best_file, on_evaluation
         self._rng = np.random.default_rng([settings.RANDOM_SEED, counters.launches, 1])
+        # Policies are compared on the same episodes, across resumes too, or the best would be the luckiest.
+        self._common_seeds = _seeds(np.random.default_rng([settings.RANDOM_SEED, 0, 1]), settings.NUM_EPS_EVAL)
         self._pending: deque[_Pending] = deque()
         self._not_before = 0.0
         self._requested = (-1, -1)  # the steps and updates of the latest policy
@@ -124,7 +131,9 @@ class Evaluations:
     def _settle(self, sent: int, whole: int) -> None:
         pending = self._pending[0]
         pending.awaited -= sent
-        pending.seeds += self._seeds(sent - whole)
+        if whole < sent:
+            pending.seeds += _seeds(self._rng, sent - whole)
+            self._draw_common_seeds()  # one of them may break the simulator every time
         if not pending.awaited and (pending.abandoned or not pending.seeds):
             self._pending.popleft()
             gap = max(_SHORTEST_GAP, self._counters.seconds / 200, pending.seconds / self._settings.EVAL_CPU_SHARE)
@@ -136,15 +145,16 @@ class Evaluations:
         target = self._settings.TARGET_RETURN
         return "target_reached" if score is not None and target is not None and score >= target else None
 
-    def _seeds(self, count: int) -> list[int]:
-        """Clear of the small numbers that people choose, so that their scores are on fresh episodes."""
-        return self._rng.integers(2**24, 2**31, count).tolist()
+    def _draw_common_seeds(self) -> None:
+        self._common_seeds = _seeds(self._rng, self._settings.NUM_EPS_EVAL)
 
     def _request(self, policy: StoredPolicy, env_steps: int) -> None:
         counters = self._counters
         self._requested = (env_steps, counters.updates)
         row = {"seconds": round(counters.seconds, 3), "env_steps": env_steps, "updates": counters.updates}
-        self._pending.append(_Pending(policy, row, self._seeds(self._settings.NUM_EPS_EVAL)))
+        if self._settings.TARGET_RETURN is not None:  # which one hard set of episodes could put out of reach
+            self._draw_common_seeds()
+        self._pending.append(_Pending(policy, row, list(self._common_seeds)))
 
     def _conclude(self, pending: _Pending) -> None:
         means = summarise(pending.episodes)

@@ -79,6 +79,15 @@ def test_a_target_stops_the_run_and_a_new_run_never_overwrites_an_old_one():
         d4pg.train(**quick(RUN_DIR=result.run_dir))
 
 
+def test_policies_are_compared_on_the_same_episodes_unless_there_is_a_target():
+    frozen = {"ACTOR_LEARNING_RATE": 1e-30, "NORMALISE_OBSERVATIONS": False}
+    settings = quick(**frozen, EVAL_EVERY=200, LAUNCHER="inline", RUN_DIR="run", RESUME=True)
+    for more in ({"MAX_ENV_STEPS": 400}, {"MAX_ENV_STEPS": 800}, {"MAX_ENV_STEPS": 1200, "TARGET_RETURN": 1}):
+        d4pg.train(**settings, **more)
+    scores = [round(float(row["mean_return"]), 4) for row in rows("run/eval.csv")]
+    assert len(scores) == 6 and len(set(scores[:4])) == 1 and len(set(scores)) == 3
+
+
 def test_a_class_in_params_py_beside_the_users_own_utils():
     Path("utils.py").write_text("LENGTH = 4")
     Path("params.py").write_text(
