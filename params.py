@@ -24,7 +24,7 @@ class train_params:
     # Every other seed derives from it.
     # RANDOM_SEED = 0
 
-    # The controller looks about 1 / (1 - DISCOUNT_RATE) steps ahead. (A3C: 0.997)
+    # The controller looks about 1 / (1 - DISCOUNT_RATE) steps ahead. (A3C: 0.995)
     # DISCOUNT_RATE = 0.99
 
     # Steps after which an episode is cut. None: the environment's declared limit, else 10,000.
@@ -127,10 +127,10 @@ class train_params:
 
     # --- Networks ---
 
-    # Units in the first hidden layer. (PPO: 64, A3C: 64, ACER: 64)
+    # Units in the first hidden layer. (PPO: 64, ACER: 64)
     # DENSE1_SIZE = 128
 
-    # Units in the second hidden layer. (PPO: 64, A3C: 64, ACER: 64)
+    # Units in the second hidden layer. (PPO: 64, ACER: 64)
     # DENSE2_SIZE = 128
 
     # Last layers start uniform in plus or minus this.

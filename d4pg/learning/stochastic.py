@@ -34,7 +34,9 @@ class ActorCritic:
         self.lstm = build.lstm(self.trunk.output_size, s.LSTM_SIZE) if s.RECURRENT else None
         features = (s.LSTM_SIZE if s.RECURRENT else self.trunk.output_size,)
         self.actor = Stack(features, [*build.hidden(sizes, "tanh"), build.final(actions.size)])
-        self.critic = Stack(features, [*build.hidden(sizes, "tanh"), build.final(values)])
+        # A3C sees each step once, which is too little for tanh layers to fit the values. ReLU alone diverges.
+        hidden = build.hidden(sizes, "relu", "layer") if s.ALGO == "A3C" else build.hidden(sizes, "tanh")
+        self.critic = Stack(features, [*hidden, build.final(values)])
         self.log_std = None if actions.discrete else tf.Variable(tf.fill([actions.size], _FIRST_LOG_STD))
         self._lstm_weights = [weight.value for weight in self.lstm.weights] if self.lstm else []
         log_std = [] if self.log_std is None else [self.log_std]
