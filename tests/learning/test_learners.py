@@ -31,7 +31,7 @@ def mean_return(rig, episodes=30):
         ("D4PG", 40, {"USE_BATCH_NORM": True, "CRITIC_L2_LAMBDA": 1e-5, "USE_TARGET_ACTOR": True, "ACTOR_DELAY": 1}),
         ("PPO", 30, {}),
         ("PPO", 30, {"PPO_OBJECTIVE": "kl", "ENV": "simulators:Choosing"}),
-        ("A3C", 200, {}),
+        ("A3C", 600, {}),
         ("ACER", 60, {"REPLAY_RATIO": 0.0}),
         ("ACER", 25, {"REPLAY_START": 200}),
         ("D4PG", 40, {"ENV": "simulators:Pictured", "FRAME_STACK": 2}),
