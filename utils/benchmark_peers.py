@@ -67,12 +67,14 @@ def report() -> None:
     from matplotlib.figure import Figure
 
     measured = [env for env in TASKS if runs_of(env, ours_on(env))]
-    figure = Figure(figsize=(10, 2.1 * -(-len(measured) // 2)), layout="constrained")
+    rows = [sum(bool(runs_of(env, name)) for name in (ours_on(env), *TASKS[env][1])) for env in measured]
+    figure = Figure(figsize=(7.5, 0.27 * sum(rows) + 0.7 * len(rows)), layout="constrained")
+    grid = figure.add_gridspec(len(rows), height_ratios=rows)
     print("| Task | Contender | Seconds, by seed | Median | Ours is faster by | Target |\n" + "| --- " * 6 + "|")
-    for position, env in enumerate(measured, 1):
+    for position, env in enumerate(measured):
         target, ratios = TASKS[env]
         groups = {name: runs for name in (ours_on(env), *ratios) if (runs := runs_of(env, name))}
-        axes = figure.add_subplot(-(-len(measured) // 2), 2, position, title=f"{env}: seconds to a return of {target}")
+        axes = figure.add_subplot(grid[position], title=f"{env}: median seconds to a return of {target}")
         for name, runs in groups.items():
             each = ", ".join(f"{'' if run['reached'] else '>'}{run['seconds']:.0f}" for run in runs)
             over = ">" * (sum(not run["reached"] for run in runs) > len(runs) / 2)
