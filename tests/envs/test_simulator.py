@@ -1,4 +1,5 @@
 import random
+from fractions import Fraction
 from pathlib import Path
 
 import gymnasium
@@ -124,7 +125,8 @@ def test_the_global_generators_are_seeded():
 
 def test_numbers_in_info():
     info = {"a": np.float32(1), "is_success": np.True_, "b": {"c": 2}, "text": "x", "many": np.ones(3), "bad": np.nan}
-    assert numbers_in(info | {"huge": 10**400}) == {"a": 1, "is_success": 1, "b/c": 2}
+    info |= {"huge": 10**400, "share": Fraction(1, 4)}
+    assert numbers_in(info) == {"a": 1, "is_success": 1, "b/c": 2, "share": 0.25}
 
 
 class NoDefaults(Tracking):
