@@ -167,7 +167,10 @@ class train_params:
     # REPLAY_MEM_SIZE = None
 
     # Rewards summed before bootstrapping.
-    # N_STEP_RETURNS = 3
+    # N_STEP_RETURNS = 5
+
+    # This many of the newest transitions span N steps, and most older ones span one. None: all span N.
+    # N_STEP_WINDOW = 30_000
 
     # Points in the critic's distribution.
     # NUM_ATOMS = 51
@@ -208,6 +211,9 @@ class train_params:
     # The noise decays no further than this fraction.
     # NOISE_FLOOR = 0.25
 
+    # The noise also falls linearly to this fraction over the budget.
+    # NOISE_END = 0.2
+
     # Agents take new weights after this many episodes. None: as soon as there are any.
     # UPDATE_AGENT_EP = None
 
@@ -228,6 +234,15 @@ class train_params:
 
     # L2 penalty on the critic's weights.
     # CRITIC_L2_LAMBDA = 0.0
+
+    # Each update shrinks weights by this times the learning rate.
+    # WEIGHT_DECAY = 0.05
+
+    # In the critic's hidden layers. It is one of "silu", "relu".
+    # CRITIC_ACTIVATION = "silu"
+
+    # Layer normalisation in the actor.
+    # ACTOR_LAYER_NORM = True
 
     # Layer normalisation in the critic.
     # USE_LAYER_NORM = True

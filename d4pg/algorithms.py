@@ -84,7 +84,8 @@ def _frames_once(packer: Packer, task: Task) -> Packer:
 
 
 def _d4pg_packer(settings: Settings, task: Task) -> Packer:
-    return _frames_once(NStepPacker(settings.N_STEP_RETURNS, settings.DISCOUNT_RATE), task)
+    paired = settings.N_STEP_WINDOW is not None
+    return _frames_once(NStepPacker(settings.N_STEP_RETURNS, settings.DISCOUNT_RATE, paired), task)
 
 
 def _a3c_packer(settings: Settings, task: Task) -> Packer:

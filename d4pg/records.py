@@ -21,7 +21,7 @@ class Collect:
 
     steps: int
     at_random: bool  # the warm-up, which needs no weights
-    episodes_per_agent: float  # what the exploration noise decays with
+    noise_share: float = 1.0  # what is left of the exploration noise
     seconds: float | None = None  # report what there is after this long
     updates: int = 0  # behind the weights that go with it
 

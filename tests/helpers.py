@@ -110,7 +110,7 @@ class Rig:
         self.learner = self.algorithm.make_learner(s, self.task)
 
     def collect(self, steps=None, at_random=False):
-        job = Collect(steps or self.learner.pace.job_steps, at_random, 0)
+        job = Collect(steps or self.learner.pace.job_steps, at_random)
         return finish(self.agent.run(job, None if at_random else self.learner.acting_network()))
 
     def feed(self, steps=None, at_random=False):

@@ -34,7 +34,7 @@ def measure(ray_address: str | None) -> None:
         for _ in range(ROUNDS):
             started, weights = time.process_time(), learner.acting_network()
             for name in names:
-                supervisor.send(name, Collect(JOB_STEPS, False, 0), weights)
+                supervisor.send(name, Collect(JOB_STEPS, False), weights)
             while not all(map(supervisor.has_room, names)):
                 for event in supervisor.poll(1):
                     assert isinstance(event, Finished)

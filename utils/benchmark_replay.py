@@ -33,7 +33,7 @@ def full_learner(size: int) -> tuple[Any, Report]:
     settings = resolve({"REPLAY_MEM_SIZE": size}, ENV, stock=True)
     task = EnvSource.pack(ENV, ENV, {}).make(Controls()).task
     learner, row_type = ALGORITHMS["D4PG"].make_learner(settings, task), transition_layout(settings, task).row_type
-    rows = np.random.default_rng(0).random((PIECE, row_type.itemsize // 4), np.float32).view(row_type)[:, 0]
+    rows = np.random.default_rng(0).random((PIECE, 2 * row_type.itemsize // 4), np.float32).view(row_type)
     report = Report(0, Statistics.empty((3,)), rows[: learner.pace.job_steps], [], [])
     learner.take(0, report)
     for _ in range(20):

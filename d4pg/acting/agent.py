@@ -97,7 +97,7 @@ class Agent:
                 if player.episode.ending:
                     yield from self._reset(column)
                     rollout.first[row, column] = True
-            actions = self._choose(rollout, row, network, job.episodes_per_agent)
+            actions = self._choose(rollout, row, network, job.noise_share)
             for column, action in enumerate(self._actions.to_simulator(actions[:stepping])):
                 self._step(rollout, row, column, action)
                 yield None
@@ -111,14 +111,14 @@ class Agent:
         self._memory[column] = self._top_probabilities[column] = 0
         self._explore.begin_episode(column)
 
-    def _choose(self, rollout: Rollout, row: int, network: Network | None, episodes: float) -> np.ndarray:
+    def _choose(self, rollout: Rollout, row: int, network: Network | None, noise_share: float) -> np.ndarray:
         rollout.observations[row], rollout.memory[row] = self._observations, self._memory
         if network is None:
             rollout.actions[row] = self._explore.at_random()
         else:
             features, self._memory = network.features(self._observations, self._memory)
             rollout.outputs[row] = outputs = network.outputs(features)
-            rollout.actions[row] = self._explore.around(outputs, network, episodes)
+            rollout.actions[row] = self._explore.around(outputs, network, noise_share)
         if self._actions.discrete:
             self._top_probabilities += softmax(rollout.outputs[row]).max(-1)
         return rollout.actions[row]

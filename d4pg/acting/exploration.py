@@ -14,19 +14,25 @@ from d4pg.envs.spaces import Actions
 _CORRELATED_EVERY, _CORRELATED_EVERY_IN_WARMUP = 4, 2
 
 
+def noise_share(settings: Settings, episodes_per_agent: float, progress: float) -> float:
+    """How much of NOISE_SCALE is left, when this share of the budget is spent."""
+    decayed = max(settings.NOISE_FLOOR, settings.NOISE_DECAY**episodes_per_agent)
+    return decayed * (1 + (settings.NOISE_END - 1) * progress)
+
+
 class Exploration(Protocol):
     def begin_episode(self, column: int) -> None: ...
 
     def at_random(self) -> np.ndarray: ...
 
-    def around(self, outputs: np.ndarray, network: Network, episodes: float) -> np.ndarray: ...
+    def around(self, outputs: np.ndarray, network: Network, share: float) -> np.ndarray: ...
 
 
 class Noise:
     """Gaussian noise. Every environment of the run has a scale of its own."""
 
     def __init__(self, settings: Settings, agent: int, actions: Actions, rng: np.random.Generator) -> None:
-        self._settings, self._rng = settings, rng
+        self._rng = rng
         agents, count = settings.agents, settings.envs_per_agent
         rungs = np.linspace(-1, 1, agents * count) if agents * count > 1 else np.zeros(1)
         self._scales = (settings.NOISE_SCALE * settings.NOISE_SPREAD ** rungs[agent::agents, None]).astype(np.float32)
@@ -42,11 +48,9 @@ class Noise:
         correlation = self._correlations(_CORRELATED_EVERY_IN_WARMUP)
         return np.tanh(0.8 * self._advance(correlation) / np.sqrt(1 - correlation**2))
 
-    def around(self, outputs: np.ndarray, network: Network, episodes: float) -> np.ndarray:
-        scales = self._scales * max(self._settings.NOISE_FLOOR, self._settings.NOISE_DECAY**episodes)
-        return np.minimum(
-            np.maximum(network.greedy(outputs) + scales * self._advance(self._correlations(_CORRELATED_EVERY)), -1), 1
-        )
+    def around(self, outputs: np.ndarray, network: Network, share: float) -> np.ndarray:
+        noise = share * self._scales * self._advance(self._correlations(_CORRELATED_EVERY))
+        return np.minimum(np.maximum(network.greedy(outputs) + noise, -1), 1)
 
     def _correlations(self, every: int) -> np.ndarray:
         return self._correlation * (self._turns % every == 0)
@@ -69,5 +73,5 @@ class Sampling:
     def at_random(self) -> np.ndarray:
         return self._actions.random(self._count, self._rng)
 
-    def around(self, outputs: np.ndarray, network: Network, episodes: float) -> np.ndarray:
+    def around(self, outputs: np.ndarray, network: Network, share: float) -> np.ndarray:
         return network.sample(outputs, self._rng)

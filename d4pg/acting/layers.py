@@ -21,8 +21,9 @@ def _convolve(images: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: 
 
 
 def _layer_norm(values: np.ndarray, gain: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    centred = values - values.mean(-1, keepdims=True)
-    return centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + LAYER_NORM_EPSILON) * gain + bias
+    size = len(gain)  # NumPy's mean() takes several times as long as sum(), and this runs at every step
+    centred = values - values.sum(-1, keepdims=True) / size
+    return centred / np.sqrt(np.square(centred).sum(-1, keepdims=True) / size + LAYER_NORM_EPSILON) * gain + bias
 
 
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
@@ -31,6 +32,7 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "layer_norm": _layer_norm,
     "affine": lambda values, gain, bias: values * gain + bias,  # batch norm, once trained
     "relu": lambda values: np.maximum(values, 0),
+    "silu": lambda values: values * _sigmoid(values),
     "tanh": np.tanh,
     "flatten": lambda values: values.reshape(len(values), -1),
 }

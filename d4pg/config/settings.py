@@ -98,7 +98,10 @@ class Settings:
     REPLAY_MEM_SIZE: int | None = setting(
         None, "Steps in the replay. None: 1,000,000, or as many as fit in a quarter of the memory.",
         low=1, algos=("D4PG", "ACER"), fixed=True)
-    N_STEP_RETURNS: int = setting(3, "Rewards summed before bootstrapping.", low=1, high=500, algos=_D4PG, fixed=True)
+    N_STEP_RETURNS: int = setting(5, "Rewards summed before bootstrapping.", low=1, high=500, algos=_D4PG, fixed=True)
+    N_STEP_WINDOW: int | None = setting(
+        30_000, "This many of the newest transitions span N steps, and most older ones span one. None: all span N.",
+        low=1, algos=_D4PG, fixed=True)
     NUM_ATOMS: int = setting(51, "Points in the critic's distribution.", low=2, high=2001, algos=_D4PG, fixed=True)
     V_MIN: float | None = setting(
         None, "The lowest return that the critic can hold. None: found automatically.", algos=_D4PG, fixed=True)
@@ -124,6 +127,8 @@ class Settings:
     NOISE_DECAY: float = setting(
         0.9999, "Multiplies the noise after each episode of an agent.", above=0, high=1, algos=_D4PG)
     NOISE_FLOOR: float = setting(0.25, "The noise decays no further than this fraction.", low=0, high=1, algos=_D4PG)
+    NOISE_END: float = setting(
+        0.2, "The noise also falls linearly to this fraction over the budget.", low=0, high=1, algos=_D4PG)
     UPDATE_AGENT_EP: int | None = setting(
         None, "Agents take new weights after this many episodes. None: as soon as there are any.",
         low=1, algos=_D4PG)
@@ -135,6 +140,11 @@ class Settings:
     SATURATION_PENALTY: float = setting(
         0.01, "On the actor's squared output before tanh, which keeps it able to learn.", low=0, algos=_D4PG)
     CRITIC_L2_LAMBDA: float = setting(0.0, "L2 penalty on the critic's weights.", low=0, algos=_D4PG)
+    WEIGHT_DECAY: float = setting(
+        0.05, "Each update shrinks weights by this times the learning rate.", low=0, high=10, algos=_D4PG)
+    CRITIC_ACTIVATION: str = setting(
+        "silu", "In the critic's hidden layers.", choices=("silu", "relu"), algos=_D4PG, fixed=True)
+    ACTOR_LAYER_NORM: bool = setting(True, "Layer normalisation in the actor.", algos=_D4PG, fixed=True)
     USE_LAYER_NORM: bool = setting(True, "Layer normalisation in the critic.", algos=_D4PG, fixed=True)
     USE_BATCH_NORM: bool = setting(
         False, "Batch normalisation in both networks, in place of layer normalisation.", algos=_D4PG, fixed=True)

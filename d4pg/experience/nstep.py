@@ -9,6 +9,10 @@ from d4pg.envs.task import Task
 from d4pg.experience.replay import Layout, stored_observation
 from d4pg.records import Rollout
 
+# N steps taken by an old policy understate what the new one would earn. That costs precision, but where a body can
+# fall it also offsets the critic's optimism. So where episodes terminate, one old transition in this many spans N.
+_CAUTIOUS_EVERY = 3
+
 
 def _transition_type(observation: tuple[Any, tuple[int, ...]], action_size: int) -> np.dtype:
     """One row of D4PG's replay. `observation` is a dtype and a shape."""
@@ -25,14 +29,17 @@ def _transition_type(observation: tuple[Any, tuple[int, ...]], action_size: int)
 
 def transition_layout(settings: Settings, task: Task) -> Layout:
     reach = 2 * settings.envs_per_agent * (settings.N_STEP_RETURNS + settings.FRAME_STACK + 1)
-    return Layout(_transition_type(stored_observation(task), task.actions().size), task, 1, reach)
+    row_type = _transition_type(stored_observation(task), task.actions().size)
+    return Layout(row_type, task, 1, reach, settings.N_STEP_WINDOW)
 
 
 class NStepPacker:
     """Holds back the last steps of each rollout until their N rewards, or their episode's end, have come."""
 
-    def __init__(self, steps: int, discount: float) -> None:
-        self._steps, self._discount = steps, discount
+    def __init__(self, steps: int, discount: float, paired: bool = False) -> None:
+        """`paired` gives rows of [transitions, 2]: each transition as it is learnt from while new, and once old."""
+        self._steps, self._discount, self._paired = steps, discount, paired
+        self._packed, self._has_terminated = 0, False
         self._held: Rollout | None = None
         self._held_waiting = np.zeros(0, bool)
 
@@ -49,7 +56,14 @@ class NStepPacker:
         tail = slice(max(0, length - self._steps + 1), None)
         self._held, self._held_waiting = rollout.map(lambda array: array[tail]), (waiting & ~complete)[tail]
         starts, columns = np.nonzero(waiting & complete)
-        return self._transitions(rollout, starts, last[starts, columns], columns)
+        lasts = last[starts, columns]
+        if not self._paired:
+            return self._transitions(rollout, starts, lasts, columns)
+        self._has_terminated |= bool(rollout.terminated.any())
+        cautious = self._has_terminated & ((self._packed + np.arange(len(starts))) % _CAUTIOUS_EVERY == 0)
+        self._packed += len(starts)
+        both = np.column_stack([lasts, np.where(cautious, lasts, starts)])
+        return self._transitions(rollout, starts.repeat(2), both.ravel(), columns.repeat(2)).reshape(-1, 2)
 
     def _transitions(self, rollout: Rollout, starts: np.ndarray, lasts: np.ndarray, columns: np.ndarray) -> np.ndarray:
         observation = (rollout.observations.dtype, rollout.observations.shape[2:])

@@ -29,6 +29,7 @@ class Layout:
     task: Task
     steps_per_row: int = 1
     frame_reach: int = 1  # see FrameStore
+    window: int | None = None  # rows come in pairs, of which the first stands in while it is among this many newest
 
     def frame_shape(self) -> tuple[int, ...] | None:
         observer = self.task.observer()
@@ -46,6 +47,7 @@ class Replay:
     def __init__(self, layout: Layout, steps: int, alpha: float = 0.0, epsilon: float = 1e-6) -> None:
         capacity = max(1, steps // layout.steps_per_row)
         self._ring, self._tree = Ring(capacity, layout.row_type), SumTree(capacity)
+        self._window = Ring(min(layout.window, capacity), layout.row_type) if layout.window else None
         self._alpha, self._epsilon, self._steps_per_row = alpha, epsilon, layout.steps_per_row
         self._newcomers_priority = 1.0
         shape, frames = layout.frame_shape(), int(steps * _FRAMES_PER_STEP) + _SPARE_FRAMES
@@ -61,6 +63,9 @@ class Replay:
     def add(self, agent: int, experience: Any) -> np.ndarray:
         """Returns where the rows went."""
         rows = self._frames.add(agent, experience) if self._frames else experience
+        if self._window is not None and rows is not None:
+            self._window.add(rows[:, 0])
+            rows = rows[:, 1]
         indices = self._ring.add(self._ring.rows[:0] if rows is None else rows)
         self._tree.set(indices, self._newcomers_priority)
         return indices
@@ -75,6 +80,10 @@ class Replay:
     def fetch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         """The rows' fields, and "kept": False where an image has been overwritten since."""
         rows = self._ring.rows.take(indices)
+        if self._window is not None:
+            ages = (self._ring.added - 1 - indices) % len(self._ring.rows)
+            recent = ages < len(self._window)
+            rows[recent] = self._window.rows.take((self._window.added - 1 - ages[recent]) % len(self._window.rows))
         batch = {name: rows[name] for name in rows.dtype.names or ()}
         if self._frames is None:
             return {**batch, "kept": np.ones(batch["rewards"].shape, bool)}
@@ -94,10 +103,13 @@ class Replay:
             "replay/newcomers_priority": np.array(self._newcomers_priority),
         }
         frames = self._frames.ring.snapshot("replay/frames") if self._frames else ()
-        return itertools.chain(priorities.items(), self._ring.snapshot("replay/rows"), frames)
+        window = () if self._window is None else self._window.snapshot("replay/window")
+        return itertools.chain(priorities.items(), self._ring.snapshot("replay/rows"), window, frames)
 
     def restore(self, archive: Archive) -> None:
         self._ring.restore(archive, "replay/rows")
+        if self._window is not None:
+            self._window.restore(archive, "replay/window")
         if self._frames:
             self._frames.ring.restore(archive, "replay/frames")
         self._newcomers_priority = float(archive["replay/newcomers_priority"])

@@ -32,13 +32,15 @@ class Networks:
         s, observer, actions = settings, task.observer(), task.actions().size
         build = Builder(rng, s.FINAL_LAYER_INIT, orthogonal=False)
         sizes = (s.DENSE1_SIZE, s.DENSE2_SIZE)
-        actor_norm = "batch" if s.USE_BATCH_NORM else None
-        critic_norm = actor_norm or ("layer" if s.USE_LAYER_NORM else None)
+        actor_norm, critic_norm = (
+            "batch" if s.USE_BATCH_NORM else "layer" if wanted else None
+            for wanted in (s.ACTOR_LAYER_NORM, s.USE_LAYER_NORM)
+        )
         self.trunk = Stack(observer.shape, build.encoder(observer.shape, "tanh", "layer") if observer.is_image else [])
         features = self.trunk.output_size
         self.actor = Stack((features,), [*build.hidden(sizes, "relu", actor_norm), build.final(actions)])
         self.critic = Stack(
-            (features + actions,), [*build.hidden(sizes, "relu", critic_norm), build.final(s.NUM_ATOMS)]
+            (features + actions,), [*build.hidden(sizes, s.CRITIC_ACTIVATION, critic_norm), build.final(s.NUM_ATOMS)]
         )
         self.variables = self.trunk.variables + self.actor.variables + self.critic.variables
 
@@ -56,8 +58,8 @@ class D4PG(Learner):
         self.support = Support(low, high, s.DISCOUNT_RATE)
         self.online, self.target = Networks(s, task, self.rng), Networks(s, task, self.rng)
         move_towards(self.target.variables, self.online.variables, 1)
-        self._actor_adam = Adam(self.online.actor.trainable)
-        self._critic_adam = Adam(self.online.trunk.trainable + self.online.critic.trainable)
+        self._actor_adam = Adam(self.online.actor.trainable, decay=s.WEIGHT_DECAY)
+        self._critic_adam = Adam(self.online.trunk.trainable + self.online.critic.trainable, decay=s.WEIGHT_DECAY)
         self._steps = tf.Variable(0, dtype=tf.int64)
         self._edges = np.zeros(3)  # updates, and their summed mass below and above the support
         self._warned_of_clipping = False

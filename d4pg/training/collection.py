@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from d4pg.acting.exploration import noise_share
 from d4pg.config.settings import Settings
 from d4pg.experience.limiter import Limiter, Pace
 from d4pg.records import Collect, Report
@@ -79,8 +80,8 @@ class Collection:
         steps += -steps % self._settings.envs_per_agent
         weights, version = (None, self._counters.updates) if at_random else self._weights_for(name, network)
         elastic = (self._pace.off_policy or at_random) and not self._settings.REPRODUCIBLE
-        episodes = self._counters.episodes / len(self.agents)
-        job = Collect(int(min(steps, room)), at_random, episodes, _LONGEST_JOB_SECONDS if elastic else None, version)
+        noise = noise_share(self._settings, self._counters.episodes / len(self.agents), self._budget.progress())
+        job = Collect(int(min(steps, room)), at_random, noise, _LONGEST_JOB_SECONDS if elastic else None, version)
         self._supervisor.send(name, job, weights)
         self.steps_under_way += job.steps
         self._turns.remove(name)

@@ -25,6 +25,14 @@ _DEFAULT_REPLAY = 1_000_000
 # These describe one launch, so a resumed run does not inherit them.
 _OF_THE_LAUNCH = ("ENV", "RUN_DIR", "RESUME", "CKPT_FILE", "LAUNCHER", "RAY_ADDRESS", "RENDER", "PRINT_SUMMARY")
 _FITTED_TO_THE_MACHINE = ("NUM_AGENTS", "ENVS_PER_AGENT")
+# How a run behaved whose checkpoint does not have these settings.
+_WHEN_NOT_STORED = {
+    "N_STEP_WINDOW": None,
+    "NOISE_END": 1.0,
+    "WEIGHT_DECAY": 0.0,
+    "CRITIC_ACTIVATION": "relu",
+    "ACTOR_LAYER_NORM": False,
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ def make_plan(given: dict[str, Any]) -> Plan:
     stock = not callable(given["ENV"]) and naming.is_stock(env_name)
     settings = resolve(given, env_name, stock, stored)
     if checkpoint is not None:
-        _refuse_changes(checkpoint.header["settings"], settings)
+        _refuse_changes(_WHEN_NOT_STORED | checkpoint.header["settings"], settings)
     chosen = {name for name, value in given.items() if value is not None}
     return Plan(settings, env_name, run_dir, checkpoint, frozenset([*chosen, *given_before]))
 
@@ -100,7 +108,7 @@ def _checkpoint(given: dict[str, Any], run_dir: Path | None) -> Archive | None:
 
 
 def _inherited(header: dict[str, Any], given: dict[str, Any], env_name: str) -> dict[str, Any]:
-    stored = header["settings"]
+    stored = _WHEN_NOT_STORED | header["settings"]
     if naming.folder_name(stored["ENV"]) != naming.folder_name(env_name):
         raise Refusal(f"ENV cannot change on a resume: the checkpoint has {stored['ENV']}, not {env_name}.")
     dropped = {*_OF_THE_LAUNCH, *given, *(name for name in _FITTED_TO_THE_MACHINE if name not in header["given"])}

@@ -4,7 +4,7 @@ from helpers import Rig, finish, quick, raw_rollouts, source_of
 
 from d4pg.acting.episodes import summarise
 from d4pg.acting.evaluator import Evaluator
-from d4pg.acting.exploration import Noise
+from d4pg.acting.exploration import Noise, noise_share
 from d4pg.config.resolve import resolve
 from d4pg.envs.task import Controls
 from d4pg.records import Describe, Episode, Evaluate
@@ -39,13 +39,16 @@ def test_the_stored_action_is_the_clipped_one_that_was_executed():
     np.testing.assert_array_equal(stored, rig.agent._players[0].simulator.env.env.actions)
 
 
-@pytest.mark.parametrize(("episodes", "share"), [(0, 1), (1, 0.5), (100, 0.25)])
-def test_noise_has_a_scale_for_each_agent_and_decays_to_its_floor(episodes, share):
+@pytest.mark.parametrize(
+    ("episodes", "progress", "share"), [(0, 0, 1), (1, 0, 0.5), (100, 0, 0.25), (0, 1, 0.2), (1, 0.5, 0.3)]
+)
+def test_noise_has_a_scale_for_each_agent_and_falls_with_episodes_and_the_budget(episodes, progress, share):
     rig = Rig(ENV="simulators:Tracking", NUM_AGENTS=3, NOISE_SCALE=0.1, NOISE_SPREAD=2.0, NOISE_DECAY=0.5)
-    network = rig.learner.acting_network()
+    network, left = rig.learner.acting_network(), noise_share(rig.settings, episodes, progress)
+    assert left == pytest.approx(share)
     for agent, scale in enumerate([0.05, 0.1, 0.2]):
         noise = Noise(rig.settings, agent, rig.task.actions(), np.random.default_rng(0))
-        actions = [noise.around(np.zeros((1, 1)), network, episodes) for _ in range(4000)]
+        actions = [noise.around(np.zeros((1, 1)), network, left) for _ in range(4000)]
         assert np.std(actions) == pytest.approx(scale * share, rel=0.1)
 
 

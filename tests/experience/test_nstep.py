@@ -24,6 +24,24 @@ def test_rewards_1_2_4_with_five_steps_and_a_half(endings, returns, discounts, n
     assert rows["next_observations"].ravel().tolist() == next_observations
 
 
+@pytest.mark.parametrize(
+    ("endings", "returns", "discounts", "next_observations"),
+    [
+        ("    l", [1, 2, 4, 8, 16], [0.5] * 5, [0.5, 1.5, 2.5, 3.5, 4.5]),
+        ("    t", [2, 2, 4, 16, 16], [0.25, 0.5, 0.5, 0, 0], [1.5, 1.5, 2.5, 4.5, 4.5]),
+    ],
+)
+def test_old_transitions_span_one_step_except_every_third_where_episodes_terminate(
+    endings, returns, discounts, next_observations
+):
+    rollout = rollout_of([1, 2, 4, 8, 16], endings)
+    new, old = NStepPacker(2, 0.5, paired=True)(rollout).T
+    assert new.tobytes() == NStepPacker(2, 0.5)(rollout).tobytes()
+    assert old["rewards"].tolist() == returns
+    assert old["discounts"].tolist() == discounts
+    assert old["next_observations"].ravel().tolist() == next_observations
+
+
 def slow_transitions(rewards, endings, steps, discount):
     for start in range(len(rewards)):
         total, end = 0.0, start

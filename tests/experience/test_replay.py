@@ -6,11 +6,13 @@ from helpers import Rig, raw_rollouts
 from hypothesis import given
 from hypothesis import strategies as st
 
+from d4pg.envs.spaces import action_box, observation_box
+from d4pg.envs.task import Controls, Task
 from d4pg.experience import ring
 from d4pg.experience.frames import FramePacker
 from d4pg.experience.limiter import Limiter, Pace
 from d4pg.experience.nstep import NStepPacker, transition_layout
-from d4pg.experience.replay import Replay
+from d4pg.experience.replay import Layout, Replay
 from d4pg.files import Archive, write_archive
 
 
@@ -43,6 +45,19 @@ def test_a_snapshot_is_unchanged_by_what_is_added_while_it_is_written(filled, mo
     assert restored.rows.tolist() == expected.tolist()
 
 
+@given(st.lists(st.integers(0, 12), min_size=1, max_size=8), st.integers(1, 9), st.integers(1, 11))
+def test_only_the_newest_rows_come_back_in_their_first_form(sizes, capacity, window):
+    row_type, ones = np.dtype([("rewards", int)]), np.ones(1)
+    task = Task(observation_box(-ones, 1, np.float32), action_box(-ones, ones, np.float32), Controls())
+    replay, count = Replay(Layout(row_type, task, window=window), capacity), 0
+    for size in sizes:
+        replay.add(0, (np.arange(count + 1, count + size + 1)[:, None] * [1, -1]).view(row_type))
+        count += size
+    held = range(max(0, count - capacity) + 1, count + 1)
+    found = replay.fetch(np.arange(len(replay)))["rewards"]
+    assert sorted(found, key=abs) == [number if number > count - window else -number for number in held]
+
+
 def test_alpha_beta_and_epsilon():
     rig = Rig(ENV="simulators:Tracking", N_STEP_RETURNS=1)
     replay = Replay(transition_layout(rig.settings, rig.task), 10, alpha=0.5, epsilon=1)
@@ -55,10 +70,11 @@ def test_alpha_beta_and_epsilon():
     assert np.bincount(replay.sample(1, 7, 1, np.random.default_rng(0))[0][0]).tolist() == [1, 3, 3]
 
 
-def test_frames_are_stored_once_and_come_back_as_the_same_stacks():
-    rig = Rig(raw_rollouts, ENV="simulators:Pictured", FRAME_STACK=3, ENVS_PER_AGENT=2)
+@pytest.mark.parametrize("window", [None, 100])
+def test_frames_are_stored_once_and_come_back_as_the_same_stacks(window):
+    rig = Rig(raw_rollouts, ENV="simulators:Pictured", FRAME_STACK=3, ENVS_PER_AGENT=2, N_STEP_WINDOW=window)
     replay = Replay(transition_layout(rig.settings, rig.task), 1000)
-    plain, framed = NStepPacker(5, 0.99), [FramePacker(NStepPacker(5, 0.99), 3) for _ in range(2)]
+    plain, framed = NStepPacker(5, 0.99), [FramePacker(NStepPacker(5, 0.99, paired=bool(window)), 3) for _ in range(2)]
     expected, where, frames = [], [], 0
     for steps in (6, 2, 14, 18):
         rollout = rig.collect(steps, at_random=True).experience

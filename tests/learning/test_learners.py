@@ -10,6 +10,7 @@ import d4pg
 from d4pg.acting.layers import apply
 from d4pg.files import Archive, write_archive
 from d4pg.learning.networks import normalise
+from d4pg.learning.optimiser import Adam
 from d4pg.learning.stochastic import weights_in
 
 
@@ -75,6 +76,13 @@ def test_ppos_epochs_stop_early_when_the_kl_is_far_over():
     assert rig.learner.variables()["actor_adam"][-1].numpy() == 256 / 64  # the steps of one epoch
 
 
+def test_weight_decay_shrinks_kernels_and_leaves_biases():
+    kernel, bias = tf.Variable([[2.0]]), tf.Variable([2.0])
+    Adam([kernel, bias], decay=0.5).apply([tf.ones((1, 1)), tf.ones(1)], tf.constant(0.1))
+    # Adam's first step is the rate itself.
+    assert [kernel.numpy().item(), bias.numpy().item()] == pytest.approx([2 * 0.95 - 0.1, 2 - 0.1], abs=1e-5)
+
+
 def value_at_start(rig):
     network = rig.learner.policy_network()
     features, _ = network.features(np.zeros((1, 1), np.float32), network.blank_memory(1))
@@ -125,7 +133,7 @@ def test_the_numpy_lstm_agrees_with_keras_across_resets(env):
 
 @pytest.mark.parametrize("algo", ALGOS)
 def test_the_first_update_after_a_resume_is_the_uninterrupted_one(algo):
-    own = {"PPO": {"PPO_OBJECTIVE": "kl"}, "ACER": {"REPLAY_START": 100}}.get(algo, {})
+    own = {"D4PG": {"N_STEP_WINDOW": 150}, "PPO": {"PPO_OBJECTIVE": "kl"}, "ACER": {"REPLAY_START": 100}}.get(algo, {})
     rig = Rig(**quick(algo, REPLAY_MEM_SIZE=400, **own))
     rig.train(4)
     state, arrays = rig.learner.snapshot()

@@ -136,4 +136,6 @@ def test_a_run_folder_of_format_1_resumes_plays_and_plots():
         env = read_json(f"runs/{name}/config.json")["ENV"]
         result = d4pg.train(ENV=env, RUN_DIR=f"runs/{name}", RESUME=True, MAX_ENV_STEPS=500, LAUNCHER="inline")
         assert result.env_steps == 500 and len(rows(result.run_dir / "eval.csv")) >= 2
+    resumed = read_json("runs/D4PG/config.json")  # its checkpoint has no word of these
+    assert (resumed["N_STEP_WINDOW"], resumed["NOISE_END"], resumed["WEIGHT_DECAY"]) == (None, 1, 0)
     assert cli("plot", "runs", "--output", "curves.svg").returncode == 0 and os.path.getsize("curves.svg")
