@@ -1,4 +1,4 @@
-"""How soon D4PG learns with one of its defaults changed. A run's figure is the mean of its learning curve.
+"""How soon D4PG learns with one setting changed from a base. A run's figure is the mean of its learning curve.
 
 python -m utils.benchmark_ablation [--tasks ...]      runs what is not yet in the file, on one core
 python -m utils.benchmark_ablation --report           the table
@@ -18,8 +18,16 @@ RESULTS = measuring.RESULTS / "ablation.jsonl"
 STEPS = {"MountainCarContinuous-v0": 24_000, "LunarLanderContinuous-v3": 48_000, "HalfCheetah-v5": 48_000}
 SEEDS = (0, 1, 2)
 EVALUATIONS, EPISODES = 6, 4
+BASE: dict[str, Any] = {
+    "N_STEP_RETURNS": 3,
+    "N_STEP_WINDOW": None,
+    "NOISE_END": 1,
+    "WEIGHT_DECAY": 0,
+    "CRITIC_ACTIVATION": "relu",
+    "ACTOR_LAYER_NORM": False,
+}
 VARIANTS: dict[str, dict[str, Any]] = {
-    "Defaults": {},
+    "Base": {},
     "Uniform replay": {"PRIORITY_ALPHA": 0},
     "One-step returns": {"N_STEP_RETURNS": 1},
     "No layer normalisation": {"USE_LAYER_NORM": False},
@@ -31,7 +39,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def learning_curve(env: str, seed: int, changes: dict[str, Any]) -> list[float]:
-    settings = {"ENV": env, "RANDOM_SEED": seed, "MAX_ENV_STEPS": STEPS[env], "LAUNCHER": "inline", **changes}
+    settings = {"ENV": env, "RANDOM_SEED": seed, "MAX_ENV_STEPS": STEPS[env], "LAUNCHER": "inline", **BASE, **changes}
     settings |= {"EVAL_EVERY": STEPS[env] // EVALUATIONS, "NUM_EPS_EVAL": EPISODES}
     with tempfile.TemporaryDirectory() as scratch:
         result = d4pg.train(**settings, RUN_DIR=Path(scratch, "run"))

@@ -89,7 +89,7 @@ def numbers_in(info: Any) -> dict[str, float]:
         inner = {f"{key}/{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
         for name, item in inner.items():
             number = item.item() if isinstance(item, np.ndarray | np.generic) and item.size == 1 else item
-            if isinstance(number, int | float | Fraction) and abs(number) < _LARGEST_NUMBER:
+            if isinstance(number, int | float | Fraction) and -_LARGEST_NUMBER < number < _LARGEST_NUMBER:
                 found[str(name)] = float(number)
     found.pop("TimeLimit.truncated", None)
     return dict(list(found.items())[:_MOST_INFO_NUMBERS])
