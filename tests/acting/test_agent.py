@@ -14,7 +14,7 @@ from d4pg.training.workers import supervise
 def test_no_step_is_lost_repeated_or_carried_across_a_reset():
     rig = Rig(ENV="simulators:Counting", ENVS_PER_AGENT=3, NUM_AGENTS=2, index=1, N_STEP_RETURNS=3, DISCOUNT_RATE=1.0)
     reports = [rig.collect(steps) for steps in (3, 12, 27)]
-    rows = np.concatenate([report.experience for report in reports])
+    rows = np.concatenate([report.experience[:, 0] for report in reports])
     assert sorted(map(tuple, rows["observations"])) == [(index, count) for index in (3, 4, 5) for count in range(14)]
     for row in rows:
         start, end = int(row["observations"][1]), int(row["next_observations"][1])
