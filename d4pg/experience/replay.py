@@ -1,5 +1,6 @@
 """The replay that all agents fill."""
 
+import bisect
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from d4pg.files import Archive
 
 _FRAMES_PER_STEP = 1.1  # an episode has one frame more than it has steps
 _SPARE_FRAMES = 1000
+_TREE_BYTES_PER_ROW = 5
 
 
 def stored_observation(task: Task) -> tuple[Any, tuple[int, ...]]:
@@ -35,10 +37,13 @@ class Layout:
         observer = self.task.observer()
         return observer.encode.shape if observer.is_image else None
 
-    def bytes_per_step(self) -> float:
-        frame = self.frame_shape()
-        row = self.row_type.itemsize + 5  # with its share of the sum-tree
-        return row / self.steps_per_row + (_FRAMES_PER_STEP * float(np.prod(frame)) if frame else 0)
+    def bytes_for(self, steps: int) -> float:
+        frame, rows = self.frame_shape(), steps / self.steps_per_row
+        frames = steps * _FRAMES_PER_STEP * float(np.prod(frame)) if frame else 0
+        return (rows + min(rows, self.window or 0)) * self.row_type.itemsize + rows * _TREE_BYTES_PER_ROW + frames
+
+    def steps_within(self, memory: float) -> int:
+        return bisect.bisect(range(1, int(memory) + 1), memory, key=self.bytes_for)
 
 
 class Replay:

@@ -16,6 +16,7 @@ from d4pg.console import notice
 from d4pg.envs import naming
 from d4pg.envs.task import Task
 from d4pg.errors import Refusal
+from d4pg.experience.replay import Layout
 from d4pg.files import Archive, from_json, to_json
 from d4pg.runs import runs_of
 from d4pg.training import checkpoints
@@ -51,14 +52,15 @@ def make_plan(given: dict[str, Any]) -> Plan:
     env_name = naming.canonical_name(given.get("ENV"))
     run_dir = _run_dir(given, env_name)
     checkpoint = _checkpoint(given, run_dir)
-    stored, given_before = None, []
+    earlier, inherited, given_before = {}, None, []
     if checkpoint is not None:
         with checkpoint.reading():
-            stored, given_before = _inherited(checkpoint.header, given, env_name), checkpoint.header["given"]
+            earlier, given_before = _WHEN_NOT_STORED | checkpoint.header["settings"], checkpoint.header["given"]
+            inherited = _inherited(earlier, given_before, given, env_name)
     stock = not callable(given["ENV"]) and naming.is_stock(env_name)
-    settings = resolve(given, env_name, stock, stored)
+    settings = resolve(given, env_name, stock, inherited)
     if checkpoint is not None:
-        _refuse_changes(_WHEN_NOT_STORED | checkpoint.header["settings"], settings)
+        _refuse_changes(earlier, settings)
     chosen = {name for name, value in given.items() if value is not None}
     return Plan(settings, env_name, run_dir, checkpoint, frozenset([*chosen, *given_before]))
 
@@ -107,11 +109,10 @@ def _checkpoint(given: dict[str, Any], run_dir: Path | None) -> Archive | None:
     return None
 
 
-def _inherited(header: dict[str, Any], given: dict[str, Any], env_name: str) -> dict[str, Any]:
-    stored = _WHEN_NOT_STORED | header["settings"]
+def _inherited(stored: dict[str, Any], given_before: list[str], given: dict[str, Any], env_name: str) -> dict[str, Any]:
     if naming.folder_name(stored["ENV"]) != naming.folder_name(env_name):
         raise Refusal(f"ENV cannot change on a resume: the checkpoint has {stored['ENV']}, not {env_name}.")
-    dropped = {*_OF_THE_LAUNCH, *given, *(name for name in _FITTED_TO_THE_MACHINE if name not in header["given"])}
+    dropped = {*_OF_THE_LAUNCH, *given, *(name for name in _FITTED_TO_THE_MACHINE if name not in given_before)}
     if any(name in given for name in LIMITS):
         lapsed = [name for name in (*LIMITS, "TARGET_RETURN") if name not in given and stored[name] is not None]
         if lapsed:
@@ -148,18 +149,18 @@ def fit_to_task(plan: Plan, task: Task, evaluation_task: Task) -> Plan:
             raise Refusal("The environment's spaces have changed since the checkpoint. Put them back, or start anew.")
         settings = dataclasses.replace(settings, REPLAY_MEM_SIZE=plan.checkpoint.header["settings"]["REPLAY_MEM_SIZE"])
     if algorithm.replay_layout is not None:
-        step_bytes = algorithm.replay_layout(settings, task).bytes_per_step()
-        settings = dataclasses.replace(settings, REPLAY_MEM_SIZE=_replay_size(settings.REPLAY_MEM_SIZE, step_bytes))
+        size = _replay_size(settings.REPLAY_MEM_SIZE, algorithm.replay_layout(settings, task))
+        settings = dataclasses.replace(settings, REPLAY_MEM_SIZE=size)
     return dataclasses.replace(plan, settings=settings)
 
 
-def _replay_size(given: int | None, step_bytes: float) -> int:
+def _replay_size(given: int | None, layout: Layout) -> int:
     memory = available_memory()
     if given is None:
-        return min(_DEFAULT_REPLAY, int(memory / 4 / step_bytes))
-    if given * step_bytes > memory:
+        return min(_DEFAULT_REPLAY, layout.steps_within(memory / 4))
+    if layout.bytes_for(given) > memory:
         raise Refusal(
-            f"REPLAY_MEM_SIZE={given:,} needs {given * step_bytes / 1e9:,.1f} GB, and this machine has "
-            f"{memory / 1e9:,.1f} GB of memory. Lower it to {int(memory / 2 / step_bytes):,} or less."
+            f"REPLAY_MEM_SIZE={given:,} needs {layout.bytes_for(given) / 1e9:,.1f} GB, and this machine has "
+            f"{memory / 1e9:,.1f} GB of memory. Lower it to {layout.steps_within(memory / 2):,} or less."
         )
     return given

@@ -97,6 +97,15 @@ def test_a_transition_whose_frames_are_overwritten_is_marked():
     assert rig.learner.replay.fetch(np.arange(2000))["kept"].tolist() == [False] * 400 + [True] * 1600
 
 
+@pytest.mark.parametrize(("window", "needed"), [(None, 45_000), (100, 49_000), (10**9, 85_000)])
+def test_the_memory_of_a_replay_includes_its_window(window, needed):
+    ones = np.ones(1)
+    task = Task(observation_box(-ones, 1, np.float32), action_box(-ones, ones, np.float32), Controls())
+    layout = Layout(np.dtype([("row", np.float32, 10)]), task, window=window)  # 40 bytes, and 5 in the sum-tree
+    assert layout.bytes_for(1000) == needed
+    assert (layout.steps_within(needed), layout.steps_within(needed - 1)) == (1000, 999)
+
+
 def test_the_limiter_holds_agents_and_learner_together():
     limiter = Limiter(Pace(steps_per_update=4, job_steps=8, lead=24, updates_per_call=3, off_policy=True))
     limiter.collected(11, at_random=True)
