@@ -39,6 +39,8 @@ def untrained_actor(settings: Settings, task: Task) -> Network:
     for inputs, outputs in itertools.pairwise(sizes):
         kernel = rng.standard_normal((inputs, outputs), np.float32) / inputs
         layers += [Layer("dense", (kernel, np.zeros(outputs, np.float32))), Layer("relu")]
+    if settings.ACTOR_LAYER_NORM:
+        layers.insert(1, Layer("layer_norm", (np.ones(sizes[1], np.float32), np.zeros(sizes[1], np.float32))))
     return Network("deterministic", Normaliser.fixed(1), [], layers[:-1])
 
 

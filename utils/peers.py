@@ -32,6 +32,8 @@ PPO: dict[str, dict[str, Any]] = {
     "LunarLander-v3": _LANDER,
     "BipedalWalker-v3": {"n_envs": 32, "n_steps": 2048, "gamma": 0.999, "clip_range": 0.18, "normalize": True},
 }
+# Above any published score. Long episodes make evaluation slow, so it ends when even these could not lift the mean.
+BEST_RETURN = {"BipedalWalker-v3": 350}
 
 
 def make_model(contender: str, env_id: str, seed: int, ours: dict[str, Any]) -> Any:
@@ -81,29 +83,36 @@ def main(contender: str, env_id: str, seed: int, target: float, cap: float, ours
     started, model = float(os.environ["STARTED"]), make_model(contender, env_id, seed, ours)
     import gymnasium
 
-    judge = make_vec_env(lambda: gymnasium.make(env_id), 10, seed + 1000)
+    judges = [make_vec_env(lambda: gymnasium.make(env_id), count, seed + 1000 + count) for count in (2, 8)]
     clock = {"evaluating": 0.0, "last": 0.0}
 
-    def mean_return() -> float:
-        observations, totals, playing = judge.reset(), np.zeros(10), np.ones(10, bool)
+    def returns(judge: Any) -> list[float]:
+        observations, totals, playing = judge.reset(), np.zeros(judge.num_envs), np.ones(judge.num_envs, bool)
         while playing.any():
             if normaliser := model.get_vec_normalize_env():
                 observations = normaliser.normalize_obs(observations)
             observations, rewards, ended, _ = judge.step(model.predict(observations, deterministic=True)[0])
             totals += rewards * playing
             playing &= ~ended
-        return float(totals.mean())
+        return list(totals)
+
+    def mean_return() -> float:
+        first = returns(judges[0])
+        hopeless = sum(first) + 8 * BEST_RETURN.get(env_id, np.inf) < 10 * target
+        return float(np.mean(first if hopeless else first + returns(judges[1])))
 
     def on_step(*context: Any) -> bool:
         now = time.time()
         seconds, updates = now - started - clock["evaluating"], model._n_updates
-        changed = updates != clock.get("updates", 0) and seconds - clock["last"] >= max(1, seconds / 30)
+        changed = updates != clock.get("updates", 0) and seconds - clock["last"] >= max(1, cap / 60, seconds / 30)
         if not changed and seconds < cap:
             return True
-        reached = mean_return() >= target
+        score = mean_return()
+        reached = score >= target
         clock.update(evaluating=clock["evaluating"] + time.time() - now, last=seconds, updates=updates)
         if reached or seconds >= cap:
-            print(json.dumps({"seconds": round(seconds, 1), "reached": reached, "env_steps": model.num_timesteps}))
+            outcome = {"seconds": round(seconds, 1), "reached": reached, "env_steps": model.num_timesteps}
+            print(json.dumps({**outcome, "last_return": round(score, 1)}))
         return not reached and seconds < cap
 
     model.learn(10**8, callback=on_step)
