@@ -34,9 +34,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "NORMALISE_OBSERVATIONS": False,
     },
     # For bodies with many joints.
-    "large": {"DENSE1_SIZE": 256, "DENSE2_SIZE": 256, "BATCH_SIZE": 256},
-    # For tasks in which an action pays off hundreds of steps later.
-    "far-sighted": {"DISCOUNT_RATE": 0.999, "N_STEP_RETURNS": 10},
+    "large": {"DENSE1_SIZE": 256, "DENSE2_SIZE": 256},
+    # For tasks in which an action pays off hundreds of steps later. One action then moves a tenth as much of the
+    # value's range, so the usual saturation penalty would outweigh it.
+    "far-sighted": {"DISCOUNT_RATE": 0.999, "N_STEP_RETURNS": 10, "SATURATION_PENALTY": 0.001},
+    # For tasks in which a heavy penalty for failing teaches a policy to stand still.
+    "bold": {"DENSE1_SIZE": 256, "DENSE2_SIZE": 256, "ACTION_REPEAT": 3, "REWARD_CLIP": 5.0},
 }
 
 _STOCHASTIC = {"DENSE1_SIZE": 64, "DENSE2_SIZE": 64, "WARMUP_STEPS": 512}
@@ -67,6 +70,8 @@ BUDGETS: dict[str, dict[str, int]] = {
     "Reacher-v5": {"D4PG": 250_000},
     "LunarLanderContinuous-v3": {"D4PG": 550_000},
     "BipedalWalker-v3": {"D4PG": 600_000},
+    "BipedalWalkerHardcore-v3": {"D4PG": 1_600_000},
+    "Humanoid-v5": {"D4PG": 1_200_000},
     "dm_control/cartpole-swingup-v0": {"D4PG": 250_000},
     "dm_control/walker-walk-v0": {"D4PG": 250_000},
     "CartPole-v1": {"PPO": 100_000, "A3C": 300_000, "ACER": 300_000},
