@@ -40,6 +40,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "far-sighted": {"DISCOUNT_RATE": 0.999, "N_STEP_RETURNS": 10, "SATURATION_PENALTY": 0.001},
     # For tasks in which a heavy penalty for failing teaches a policy to stand still.
     "bold": {"DENSE1_SIZE": 256, "DENSE2_SIZE": 256, "ACTION_REPEAT": 3, "REWARD_CLIP": 5.0},
+    # For bodies that fall easily. Returns over N real steps offset the critic's optimism.
+    "cautious": {"N_STEP_WINDOW": None, "NOISE_SCALE": 0.1},
 }
 
 _STOCHASTIC = {"DENSE1_SIZE": 64, "DENSE2_SIZE": 64, "WARMUP_STEPS": 512}
@@ -71,7 +73,9 @@ BUDGETS: dict[str, dict[str, int]] = {
     "LunarLanderContinuous-v3": {"D4PG": 550_000},
     "BipedalWalker-v3": {"D4PG": 600_000},
     "BipedalWalkerHardcore-v3": {"D4PG": 1_600_000},
-    "Humanoid-v5": {"D4PG": 1_200_000},
+    "Swimmer-v5": {"D4PG": 600_000},
+    "Ant-v5": {"D4PG": 800_000},
+    "Humanoid-v5": {"D4PG": 1_600_000},
     "dm_control/cartpole-swingup-v0": {"D4PG": 250_000},
     "dm_control/walker-walk-v0": {"D4PG": 250_000},
     "CartPole-v1": {"PPO": 100_000, "A3C": 300_000, "ACER": 300_000},
