@@ -44,6 +44,7 @@ def cluster(project):
         (pytest.fail if os.environ.get("D4PG_REQUIRE_NAMESPACES") else pytest.skip)(reason)
     with ray_sandbox.Cluster() as made:
         made.environment |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "3000"}
+        made.environment["RAY_worker_niceness"] = "0"  # at Ray's 15, other tests starve the actors
         made.add_node(1)
         for _ in range(2):
             made.add_node(2, hidden=project)
