@@ -19,7 +19,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.with-core: setup.cfg constraints.txt | $(BIN)/python
-	$(BIN)/pip install -q -c constraints.txt -e ".[box2d]"
+	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
 .venv/.with-extras: setup.cfg constraints.txt | $(BIN)/python

@@ -24,8 +24,9 @@ class train_params:
     # Every other seed derives from it.
     # RANDOM_SEED = 0
 
-    # The controller looks about 1 / (1 - DISCOUNT_RATE) steps ahead. (A3C: 0.995)
-    # DISCOUNT_RATE = 0.99
+    # The controller looks about 1 / (1 - DISCOUNT_RATE) steps ahead. None: found from the plant's response.
+    # (PPO: 0.99, A3C: 0.995, ACER: 0.99)
+    # DISCOUNT_RATE = None
 
     # Steps after which an episode is cut. None: the environment's declared limit, else 10,000.
     # MAX_EP_LENGTH = None
@@ -48,6 +49,32 @@ class train_params:
     # Turn colour images grey.
     # GREYSCALE = False
 
+    # Which observations are pictures: these keys of a Dict, the whole (True) or none (False). None: found.
+    # IMAGES = None
+
+    # Keys of a Dict observation that only the critic sees.
+    # CRITIC_ONLY = None
+
+    # Also learn as if what was reached had been the goal. None: if the simulator has the goal interface.
+    # HINDSIGHT = None
+
+    # A hard limit on the change of action per step, in its own units: a number, or one for each actuator.
+    # MAX_ACTION_CHANGE = None
+
+    # --- A head start ---
+
+    # A policy file or a run's folder, whose weights a new run starts from.
+    # START_FROM = None
+
+    # Your own law, from observation to action: a callable, or a class of such with an optional reset().
+    # CONTROLLER = None
+
+    # Learn a correction to CONTROLLER, of at most this share of half the action range. None: stand alone.
+    # RESIDUAL = None
+
+    # Logs to learn from: a CSV file, a folder or list of them, or a local Minari dataset's id.
+    # DEMONSTRATIONS = None
+
     # --- When to stop ---
 
     # Stop after this many learner updates.
@@ -64,7 +91,7 @@ class train_params:
 
     # --- Workers ---
 
-    # Agent processes. None: fitted to the cores.
+    # Agent processes. None: fitted to the cores and the simulator. (PPO: 2)
     # NUM_AGENTS = None
 
     # Environments in each agent. None: several for Gymnasium's and d4pg's own tasks, else 1.
@@ -72,6 +99,9 @@ class train_params:
 
     # CPU threads for the learner. None: 1 for small networks, more for large ones.
     # LEARNER_THREADS = None
+
+    # Where the learner runs. "auto" takes a GPU if there is one. It is one of "auto", "cpu", "gpu".
+    # DEVICE = "auto"
 
     # Where workers run. "inline" is one process, for a debugger. It is one of "processes", "inline", "ray".
     # LAUNCHER = "processes"
@@ -98,6 +128,9 @@ class train_params:
 
     # The share of one core that the evaluator may use.
     # EVAL_CPU_SHARE = 0.3
+
+    # The column of eval.csv whose highest picks best.npz; "-column" for its lowest. None: the return.
+    # BEST_BY = None
 
     # --- Files ---
 
@@ -127,6 +160,12 @@ class train_params:
 
     # --- Networks ---
 
+    # A list of hidden widths, or a function from one Keras tensor to another. None: the two DENSE sizes.
+    # ACTOR_NETWORK = None
+
+    # The same, for the critic.
+    # CRITIC_NETWORK = None
+
     # Units in the first hidden layer. (PPO: 64, ACER: 64)
     # DENSE1_SIZE = 128
 
@@ -151,29 +190,36 @@ class train_params:
     # Both rates fall linearly to this fraction over the budget.
     # LEARNING_RATE_END = 0.1
 
-    # Steps of random actions at the start, up to a quarter of MAX_ENV_STEPS. (PPO: 512, A3C: 512, ACER:
-    # 512)
-    # WARMUP_STEPS = 8000
+    # Steps before the policy acts, up to a quarter of MAX_ENV_STEPS. None: 4,000, or fewer if they are
+    # slow. (PPO: 512, A3C: 512, ACER: 512)
+    # WARMUP_STEPS = None
 
     # Print the networks' layers at the start.
     # PRINT_SUMMARY = False
 
     # --- D4PG ---
 
-    # The replay ratio that the limiter holds.
-    # ENV_STEPS_PER_UPDATE = 4.0
+    # What a change of action costs the actor, in no unit of the task's. 0: nothing.
+    # SMOOTHNESS = 1.0
+
+    # The replay ratio. None: 4, or down to 1 for a simulator that would leave the learner idle.
+    # ENV_STEPS_PER_UPDATE = None
 
     # Steps in the replay. None: 1,000,000, or as many as fit in a quarter of the memory. (ACER: 50_000)
     # REPLAY_MEM_SIZE = None
 
-    # Rewards summed before bootstrapping.
-    # N_STEP_RETURNS = 5
+    # Rewards summed before bootstrapping. None: from 1 to 5, with the horizon.
+    # N_STEP_RETURNS = None
 
     # This many of the newest transitions span N steps, and most older ones span one. None: all span N.
     # N_STEP_WINDOW = 30_000
 
     # Points in the critic's distribution.
     # NUM_ATOMS = 51
+
+    # Crowd the points near the best return, or space them evenly, as V_MIN or V_MAX also does. It is one of
+    # "focused", "even".
+    # ATOM_SPACING = "focused"
 
     # The lowest return that the critic can hold. None: found automatically.
     # V_MIN = None
@@ -217,8 +263,11 @@ class train_params:
     # Agents take new weights after this many episodes. None: as soon as there are any.
     # UPDATE_AGENT_EP = None
 
+    # "soap" is Adam along the principal axes of each layer's inputs. It is one of "soap", "adam".
+    # OPTIMISER = "soap"
+
     # How far target networks move at each update.
-    # TAU = 0.01
+    # TAU = 0.05
 
     # Critic updates per actor update.
     # ACTOR_DELAY = 2
@@ -231,6 +280,9 @@ class train_params:
 
     # On the actor's squared output before tanh, which keeps it able to learn.
     # SATURATION_PENALTY = 0.01
+
+    # Outputs up to this size go free of that penalty, so that it does not bias them.
+    # SATURATION_MARGIN = 1.0
 
     # L2 penalty on the critic's weights.
     # CRITIC_L2_LAMBDA = 0.0
@@ -330,6 +382,15 @@ class play_params:
 
     # A policy file, in place of all the above.
     # ACTOR_MODEL_DIR = None
+
+    # Play the newest run whose checkpoints are in this folder.
+    # CKPT_DIR = None
+
+    # With CKPT_DIR: the checkpoint whose policy is played.
+    # CKPT_FILE = None
+
+    # For a policy trained with RESIDUAL. None: the one in train_params.
+    # CONTROLLER = None
 
     # Take the critic from this policy file.
     # CRITIC_MODEL_DIR = None

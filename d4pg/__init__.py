@@ -1,25 +1,32 @@
-"""From a simulator to a controller: `train` one, then `load_policy`.
+"""From a simulator to a controller: `train` one, `evaluate` it, and `export` it or `load_policy`.
 
 The names in `__all__` are the whole public Python interface. Every submodule is private.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from d4pg.errors import Refusal, RunFailed
 
 if TYPE_CHECKING:
-    from d4pg.acting.policy import load_policy
-    from d4pg.training.launch import train
+    from d4pg.commands.evaluate import evaluate
+    from d4pg.commands.export.export import export
+    from d4pg.policy.runner import load_policy
+    from d4pg.training.launch import Result, train
 
-__version__ = "0.1.0"
-__all__ = ["Refusal", "RunFailed", "load_policy", "train"]
+__version__ = "0.2.0"
+__all__ = ["Refusal", "Result", "RunFailed", "evaluate", "export", "load_policy", "train"]
 
 # Imported on first use, so that a worker or a deployed policy pays only for what it needs.
-_HOMES = {"load_policy": "d4pg.acting.policy", "train": "d4pg.training.launch"}
+_HOMES = {
+    "evaluate": "d4pg.commands.evaluate",
+    "export": "d4pg.commands.export.export",
+    "load_policy": "d4pg.policy.runner",
+    **dict.fromkeys(("Result", "train"), "d4pg.training.launch"),
+}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'd4pg' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -1,35 +1,45 @@
 """The command line. Each command imports what it needs, so that a refusal comes quickly."""
 
 import argparse
-import contextlib
+import atexit
+import json
 import os
 import signal
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import d4pg
+from d4pg.console import forgive_closed_output
 from d4pg.errors import Refusal, RunFailed
 
 _STARTED = time.monotonic()
+_FORMATS = ("savedmodel", "litert", "onnx", "keras", "c", "fmu")
 
 
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs a command and ends the process."""
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # our NumPy work is small, and threads take time to start
+    forgive_closed_output()
+    # A simulator that reads the command line, here or in a worker, must not see ours.
+    arguments, sys.argv[1:] = sys.argv[1:] if arguments is None else arguments, []
     try:
-        status = main(sys.argv[1:] if arguments is None else arguments)
+        status = main(arguments)
     except SystemExit as stop:
         if not isinstance(stop.code, int):
             raise
         status = stop.code
-    if "tensorflow" in sys.modules:  # all is saved and closed, and unloading it would take another second
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-            sys.stderr.flush()
+    lingering = any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread())
+    # All is saved and closed. Unloading TensorFlow would take another second, and a simulator's thread for ever.
+    if "tensorflow" in sys.modules or lingering:
+        if "tensorflow" not in sys.modules:
+            atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
         os._exit(status)
     sys.exit(status)
 
@@ -61,27 +71,41 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=d4pg.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(handler: Any, policy: bool = False, params: bool = False, settings: bool = False) -> Any:
+    def command(handler: Callable[[argparse.Namespace], None], *takes: str) -> argparse.ArgumentParser:
         name, about = handler.__name__.lstrip("_"), handler.__doc__
         added = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         added.set_defaults(handler=handler)
-        if policy:
+        if "policy" in takes:
             added.add_argument("policy", metavar="POLICY", help="a policy file, or a run's folder for its best")
-        if params:
+        if "run" in takes:
+            added.add_argument("run", metavar="RUN_DIR", type=Path)
+        if "params" in takes:
             added.add_argument("--params", metavar="FILE", help="default: params.py, if this folder has one")
-        if params or settings:
+        if "scoring" in takes:
+            added.add_argument("--params", metavar="FILE", help="a params file with objects that the run needs")
+            added.add_argument("--against", metavar="CALLABLE_OR_POLICY", help="plays the same episodes")
+            added.add_argument("--seed", metavar="S", type=int, default=0, help="the first episode's; default: 0")
+        if "params" in takes or "scoring" in takes:
             added.add_argument("settings", metavar="NAME=VALUE", nargs="*", default=[])
+        if "json" in takes:
+            added.add_argument("--json", action="store_true", help="print the result as JSON")
         return added
 
     command(_init)
     for handler in (_check, _train, _play):
-        command(handler, params=True)
-    evaluate = command(_evaluate, policy=True, settings=True)
-    evaluate.add_argument("--episodes", metavar="N", type=int, default=100, help="default: 100")
-    evaluate.add_argument("--seed", metavar="S", type=int, default=0, help="the first episode's; default: 0")
-    evaluate.add_argument("--json", action="store_true", help="print the result as JSON")
-    export = command(_export, policy=True)
-    export.add_argument("--format", required=True, type=str.lower, choices=("savedmodel", "litert", "onnx"))
+        command(handler, "params")
+    evaluate = command(_evaluate, "policy", "scoring", "json")
+    report = command(_report, "run", "scoring")
+    report.add_argument("--output", metavar="FILE", required=True, type=Path, help="a .html")
+    sweep = command(_sweep, "params", "json")
+    sweep.add_argument("--seeds", metavar="N", type=int, default=3, help="runs of each combination; default: 3")
+    sweep.add_argument("--vary", metavar="NAME=[A,B]", action="append", default=[], help="may be repeated")
+    sweep.add_argument("--output", metavar="DIR", type=Path, help="default: data/ENV/sweep")
+    sweep.add_argument("--jobs", metavar="N", type=int, help="runs at once; default: as many as fit")
+    for scoring, count in ((evaluate, 100), (report, 20), (sweep, 30)):
+        scoring.add_argument("--episodes", metavar="N", type=int, default=count, help=f"to score on; default: {count}")
+    export = command(_export, "policy")
+    export.add_argument("--format", required=True, type=str.lower, choices=_FORMATS)
     export.add_argument("--output", metavar="PATH", required=True, type=Path)
     plot = command(_plot)
     plot.add_argument("runs", metavar="RUN_DIR", nargs="+", type=Path)
@@ -90,16 +114,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _read(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """train_params, play_params and the command line's settings."""
+def _read(options: argparse.Namespace, unasked: bool = True) -> tuple[dict[str, Any], ...]:
+    """train_params, play_params and the command line's settings. `unasked`: read params.py without --params."""
     from d4pg.config.params_file import parse_assignments, read_params
 
-    return *read_params(options.params), parse_assignments(options.settings)
+    return *(read_params(options.params) if unasked or options.params else ({}, {})), parse_assignments(
+        options.settings
+    )
 
 
 def _init(options: argparse.Namespace) -> None:
     """Write a commented params.py into this folder."""
-    from d4pg.config.template import params_template
+    from d4pg.commands.init import params_template
 
     try:
         with open("params.py", "x", encoding="utf-8") as file:
@@ -111,7 +137,7 @@ def _init(options: argparse.Namespace) -> None:
 
 def _check(options: argparse.Namespace) -> None:
     """Try the environment, and say what it is and what is wrong with it."""
-    from d4pg.results.check import check
+    from d4pg.commands.check import check
 
     in_file, _, typed = _read(options)
     check(in_file | typed)
@@ -128,28 +154,49 @@ def _train(options: argparse.Namespace) -> None:
 
 def _play(options: argparse.Namespace) -> None:
     """Play a saved policy and record it."""
-    from d4pg.playing.play import play
+    from d4pg.commands.play.play import play
 
     play(*_read(options))
 
 
 def _evaluate(options: argparse.Namespace) -> None:
     """Score a policy on fresh episodes."""
-    from d4pg.config.params_file import parse_assignments
-    from d4pg.results.evaluate import evaluate
+    from d4pg.commands.evaluate import compare, contenders, in_words, seeds_for
 
-    evaluate(options.policy, options.episodes, options.seed, parse_assignments(options.settings), options.json)
+    (in_file, _, typed), seeds = _read(options, unasked=False), seeds_for(options.episodes, options.seed)
+    played = [contender.play(seeds) for contender in contenders(options.policy, options.against, typed, in_file)]
+    scores = compare(played, options.seed)
+    print(json.dumps(scores) if options.json else in_words(scores))
+
+
+def _report(options: argparse.Namespace) -> None:
+    """Write one page about a run: its verdict, curves and responses."""
+    from d4pg.commands.evaluate import seeds_for
+    from d4pg.commands.report import report
+
+    (in_file, _, typed), seeds = _read(options, unasked=False), seeds_for(options.episodes, options.seed)
+    report(options.run.expanduser(), options.output.expanduser(), seeds, options.against, typed, in_file)
+
+
+def _sweep(options: argparse.Namespace) -> None:
+    """Train on several seeds and combinations of settings, and compare them."""
+    from d4pg.commands.sweep import Sweep, in_words
+
+    in_file, _, _ = _read(options)
+    sweep = Sweep(in_file, options.params, options.settings, options.vary, options.output, options.episodes)
+    results = sweep.run(options.seeds, options.jobs)
+    print(json.dumps(results) if options.json else in_words(results))
 
 
 def _export(options: argparse.Namespace) -> None:
     """Write a policy for deployment."""
-    from d4pg.results.export import export
+    from d4pg.commands.export.export import export
 
-    export(options.policy, options.format, options.output.expanduser())
+    export(options.policy, options.format, options.output)
 
 
 def _plot(options: argparse.Namespace) -> None:
     """Draw learning curves."""
-    from d4pg.results.plot import plot
+    from d4pg.commands.plot import plot
 
     plot(options.runs, options.output.expanduser(), options.x)

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -22,6 +22,30 @@ def notice(text: str) -> None:
 
 def warn(text: str) -> None:
     say(f"Warning: {text}")
+
+
+class _Forgiving:
+    """A stream that goes quiet once nobody reads it, as after `| head` or a dropped connection."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+
+def forgive_closed_output() -> None:
+    """So that a simulator's print() cannot fail a run."""
+    sys.stdout, sys.stderr = _Forgiving(sys.stdout), _Forgiving(sys.stderr)
 
 
 def progress_bar(**options: Any) -> tqdm:

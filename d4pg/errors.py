@@ -11,6 +11,10 @@ class RunFailed(RuntimeError):
     """The work started and could not go on. What could be saved is saved."""
 
 
+class NonFinite(ValueError):
+    """A number from the simulator is NaN, infinite, or too large to square in float32."""
+
+
 class Diverged(RunFailed):
     """The learner's numbers are not finite, so its state must not be saved."""
 

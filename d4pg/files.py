@@ -2,20 +2,30 @@
 
 import contextlib
 import json
+import math
 import os
+import time
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import numpy as np
 
 from d4pg.errors import Refusal
 
+Json = dict[str, Any]
+
 PARTIAL_SUFFIX = ".d4pg-partial"
 _HEADER = "header"
+_MOST_HEADER_BYTES = 50_000_000
+_REPLACE_TRIES = 20
 _MAX_EXPANSION = 100  # of an archive's size on disk; ours are not compressed at all
+
+
+class Arrays(Protocol):
+    def __getitem__(self, name: str) -> np.ndarray: ...
 
 
 class Damaged(Refusal):
@@ -32,13 +42,23 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
     _sync_folder(path.parent)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while another program has the file open, as a viewer or a virus scanner briefly does."""
+    for _ in range(_REPLACE_TRIES):
+        with contextlib.suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(0.1)
+    partial.replace(path)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -50,12 +70,12 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Json) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
-def write_archive(path: Path, header: dict[str, Any], arrays: Iterable[tuple[str, np.ndarray]]) -> None:
+def write_archive(path: Path, header: Json, arrays: Iterable[tuple[str, np.ndarray]]) -> None:
     """Writes an .npz of a JSON header and arrays. They are taken one at a time, so they need not all exist."""
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         _add(archive, _HEADER, np.frombuffer(json.dumps(header).encode(), np.uint8))
@@ -72,22 +92,26 @@ def _add(archive: zipfile.ZipFile, name: str, array: np.ndarray) -> None:
 class Archive:
     """A checked archive of one kind. Arrays are read when asked for."""
 
-    def __init__(self, path: Path, kind: str, newest_version: int) -> None:
+    def __init__(self, path: Path, kind: str, newest_version: int, most_bytes: float = math.inf) -> None:
         self.path, self._kind = path, kind
         with self.reading():
             self._zip = zipfile.ZipFile(path)
-            if sum(member.file_size for member in self._zip.infolist()) > _MAX_EXPANSION * path.stat().st_size:
+            size = sum(member.file_size for member in self._zip.infolist())
+            header_size = self._zip.getinfo(f"{_HEADER}.npy").file_size
+            if size > min(most_bytes, _MAX_EXPANSION * path.stat().st_size) or header_size > _MOST_HEADER_BYTES:
                 raise ValueError("it unpacks to an implausible size")
             if self._zip.testzip() is not None:
                 raise ValueError("a checksum is wrong")
-            self.header: dict[str, Any] = json.loads(self[_HEADER].tobytes())
+            self.header: Json = json.loads(self[_HEADER].tobytes())
             if self.header["format"] != kind:
-                raise ValueError(f"it holds a {self.header['format']}")
-            if self.header["format_version"] > newest_version:
-                raise Refusal(
-                    f"{path} has format version {self.header['format_version']}, and this d4pg reads up to "
-                    f"{newest_version}. Upgrade d4pg."
-                )
+                raise ValueError(f"it holds a {self.header['format']!s:.20}")
+            if type(self.header["format_version"]) is not int or self.header["format_version"] < 1:
+                raise ValueError("it has no format version")
+        if self.header["format_version"] > newest_version:
+            raise Refusal(
+                f"{path} has format version {self.header['format_version']}, and this d4pg reads up to "
+                f"{newest_version}. Upgrade d4pg."
+            )
 
     def __getitem__(self, name: str) -> np.ndarray:
         with self.reading(), self._zip.open(f"{name}.npy") as member:
@@ -104,18 +128,18 @@ class Archive:
         """Turns whatever a bad file raises into one message."""
         try:
             yield
-        except Refusal:
+        except Damaged:
             raise
         except (
             *(OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError, MemoryError),
-            *(LookupError, TypeError, ValueError),
+            *(LookupError, TypeError, ValueError, AttributeError, ArithmeticError, StopIteration),
         ) as error:
             raise Damaged(
-                f"{self.path} is not a whole d4pg {self._kind} ({error}). Copy it again, or use another."
+                f"{self.path} is not a whole d4pg {self._kind} ({error!s:.200}). Copy it again, or use another."
             ) from None
 
 
-def to_json(value: Any) -> Any:
+def to_json(value: object) -> Any:
     """`value` as plain JSON. Tuples and arrays are tagged so that they return; other objects leave a mark."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -125,33 +149,40 @@ def to_json(value: Any) -> Any:
         return {"__path__": os.fspath(value)}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"__array__": value.tolist(), "dtype": value.dtype.name}
-    if isinstance(value, list):
+    if type(value) is list:
         return [to_json(item) for item in value]
     if type(value) is tuple:
         return {"__tuple__": [to_json(item) for item in value]}
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+    if type(value) is dict and all(isinstance(key, str) for key in value):
         return {key: to_json(item) for key, item in value.items()}
     return {"__object__": type(value).__name__}
 
 
-def lost_in_json(value: Any) -> bool:
+def lost_in_json(value: object) -> bool:
     return '"__object__"' in json.dumps(to_json(value))
 
 
-def from_json(value: Any) -> Any:
-    """The reverse of `to_json`."""
+def _refuse_lost(kind: str) -> None:
+    raise Refusal(
+        f"The run's ENV_KWARGS held a {kind!s:.60}, which a file cannot store. Give ENV_KWARGS again, from Python or "
+        "in a file named with --params."
+    )
+
+
+def from_json(value: Any, lost: Callable[[str], None] = _refuse_lost) -> Any:
+    """The reverse of `to_json`. `lost` is called with the type's name for each object that left only a mark."""
     if isinstance(value, list):
-        return [from_json(item) for item in value]
+        return [from_json(item, lost) for item in value]
     if not isinstance(value, dict):
         return value
     if "__object__" in value:
-        raise Refusal(
-            f"The run's ENV_KWARGS held a {value['__object__']}, which a file cannot store. Give ENV_KWARGS again."
-        )
+        return lost(value["__object__"])
     if "__path__" in value:
         return Path(value["__path__"])
     if "__array__" in value:
+        if np.dtype(str(value["dtype"])).kind not in "biuf":
+            raise ValueError("an array is not of numbers")
         return np.array(value["__array__"], value["dtype"])
     if "__tuple__" in value:
-        return tuple(from_json(value["__tuple__"]))
-    return {key: from_json(item) for key, item in value.items()}
+        return tuple(from_json(value["__tuple__"], lost))
+    return {key: from_json(item, lost) for key, item in value.items()}

@@ -1,13 +1,18 @@
-"""Importing the user's own Python files: params files and simulators."""
+"""Importing the user's own Python, and sending what it defines to a worker."""
 
-import codecs
+import contextlib
+import importlib
 import importlib.util
+import pickle
 import re
 import sys
 import sysconfig
 import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from d4pg.errors import Refusal
 
@@ -23,14 +28,12 @@ def import_file(path: Path, name: str | None = None) -> ModuleType:
     name = name or _module_name(path)
     if _file_of(sys.modules.get(name)) == path:
         return sys.modules[name]
-    try:
-        code = compile(_read_source(path), str(path), "exec")
-    except SyntaxError as error:
-        line = f", line {error.lineno}" if error.lineno else ""
-        raise Refusal(f"{path}{line}: {error.msg}. Correct the Python there.") from None
+    code = _compile(path)
     search_first(path.parent)
     module = ModuleType(name)
     module.__file__ = str(path)
+    if re.search(rb"^\s*from\s+\.", path.read_bytes(), re.MULTILINE):
+        module.__package__ = _package_around(path)
     sys.modules[name] = module
     try:
         exec(code, vars(module))
@@ -39,6 +42,65 @@ def import_file(path: Path, name: str | None = None) -> ModuleType:
         raise
     imported_files[name] = path
     return module
+
+
+def import_module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module exists, and one of its own imports failed
+        raise Refusal(f'There is no module {name!r}. Install it, or give its file as "path/to/file.py:name".') from None
+
+
+def find_callable(given: object, setting: str) -> Callable[..., Any]:
+    """From itself, "module:name" or "file.py:name"."""
+    if callable(given):
+        return given
+    place, _, attribute = (part.strip() for part in str(given).rpartition(":"))
+    if not (isinstance(given, str) and attribute and (place.endswith(".py") or re.fullmatch(r"[^\W\d][\w.]*", place))):
+        raise Refusal(f'{setting} must be a callable, "module:name" or "file.py:name", not {given!r:.60}.')
+    search_first(Path.cwd())
+    module = import_file(Path(place).expanduser()) if place.endswith(".py") else import_module(place)
+    found: object = module
+    for name in attribute.split("."):
+        found = getattr(found, name, None)
+    if not callable(found):
+        raise Refusal(f"{place} has no class or function {attribute!r}. Set {setting} to one in it.")
+    return found
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """The user's objects on their way to our own workers: by reference and by value, as each way fails for some."""
+
+    forms: tuple[bytes, ...]
+    files: dict[str, Path]  # the user's modules that they refer to
+
+    @classmethod
+    def of(cls, contents: object, what: str) -> "Parcel":
+        import cloudpickle
+
+        forms, problem = [], None
+        for pickler in (pickle, cloudpickle):
+            try:
+                forms.append(pickler.dumps(contents))
+            except Exception as error:
+                problem = error
+        if not forms:
+            raise Refusal(
+                f"{what} cannot be sent to a worker process ({problem}). Pass plain values, "
+                "and open files and connections inside the class's __init__."
+            )
+        return cls(tuple(forms), {name: path for name, path in imported_files.items() if name.encode() in forms[0]})
+
+    def open(self) -> Any:
+        for module_name, path in self.files.items():
+            import_file(path, module_name)
+        for form in self.forms[:-1]:
+            with contextlib.suppress(AttributeError, ImportError):
+                return pickle.loads(form)
+        return pickle.loads(self.forms[-1])
 
 
 def search_first(folder: Path) -> None:
@@ -71,18 +133,25 @@ def _module_name(path: Path) -> str:
     return name if free else re.sub(r"\W", "_", name) + f"_{zlib.crc32(bytes(path)):x}"
 
 
-def _read_source(path: Path) -> str:
+def _package_around(path: Path) -> str:
+    """Its name, made importable, for a file with relative imports."""
+    top = path.parent
+    while (top.parent / "__init__.py").exists():
+        top = top.parent
+    search_first(top.parent)
+    return ".".join(path.parent.relative_to(top.parent).parts)
+
+
+def _compile(path: Path) -> Any:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise Refusal(f"{path} is over {_MAX_BYTES // 10**6} MB. Give a Python source file.")
-        raw = path.read_bytes()
+        return compile(path.read_bytes(), str(path), "exec")
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = importlib.util.decode_source(raw)
-        except (UnicodeDecodeError, SyntaxError):  # what Windows editors call "ANSI"
-            text = raw.decode("cp1252", errors="replace")
-    return text.rstrip("\x1a\0")
+    except Refusal:
+        raise
+    except (SyntaxError, ValueError) as error:
+        line = f", line {error.lineno}" if getattr(error, "lineno", None) else ""  # type: ignore[union-attr]
+        cause = getattr(error, "msg", error)
+        raise Refusal(f"{path}{line}: {cause}. Correct the Python there, and save the file as UTF-8.") from None

@@ -1,4 +1,7 @@
+import copy
 import csv
+import functools
+import importlib.util
 import json
 import os
 import subprocess
@@ -8,20 +11,27 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 
-from d4pg.acting.agent import Agent
-from d4pg.acting.policy import StoredPolicy
-from d4pg.algorithms import ALGORITHMS
-from d4pg.config.resolve import resolve
+import d4pg
+from d4pg.acting.agent import Agent, with_vector_size
+from d4pg.acting.episodes import finish
+from d4pg.algorithms import algorithm
+from d4pg.config.settings import ALGOS, Settings
+from d4pg.config.values import check_values
+from d4pg.envs import trust
 from d4pg.envs.naming import canonical_name
 from d4pg.envs.source import EnvSource
-from d4pg.envs.task import Controls
+from d4pg.envs.wiring import Wiring
 from d4pg.files import to_json
+from d4pg.policy.stored import StoredPolicy
 from d4pg.records import Collect, Rollout
+from d4pg.training.plan import ARCHITECTURE, as_json
+from d4pg.training.resolve import resolve
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
-ALGOS = list(ALGORITHMS)
+__all__ = ["ALGOS", "finish"]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS)}
 QUICK = {"DENSE1_SIZE": 32, "DENSE2_SIZE": 32, "WARMUP_STEPS": 200, "NUM_EPS_EVAL": 2}
 
@@ -81,43 +91,43 @@ def scalars(folder, tag):
     return [(event.step, event.value) for event in events.Scalars(tag)]
 
 
-def finish(work):
-    try:
-        while True:
-            next(work)
-    except StopIteration as done:
-        return done.value
-
-
 def source_of(env, **kwargs):
     return EnvSource.pack(canonical_name(env), env, kwargs)
 
 
 def simulator_of(env, controls=None, **kwargs):
-    return source_of(env, **kwargs).make(controls or Controls())
+    return source_of(env, **kwargs).make(controls or Wiring())
 
 
 class Rig:
     """One agent and one learner, with nothing between them."""
 
     def __init__(self, packer=None, index=0, **given):
-        self.settings = s = resolve({"NUM_AGENTS": 1, "REPLAY_MEM_SIZE": 5000, **given}, "", stock=False)
-        self.algorithm = ALGORITHMS[s.ALGO]
-        source = source_of(s.ENV, **s.ENV_KWARGS)
-        self.task = source.make(Controls.of(s)).task
-        seed = np.random.SeedSequence(index)
-        self.agent = Agent(source, s, index, seed, self.algorithm.exploration, packer or self.algorithm.packer)
-        self.learner = self.algorithm.make_learner(s, self.task)
+        given = check_values(Settings, {"NUM_AGENTS": 1, "REPLAY_MEM_SIZE": 5000, **given})
+        s = resolve(given, "", stock=False)
+        self.algorithm = copy.copy(algorithm(s.ALGO))
+        self.algorithm.packer = packer or self.algorithm.packer
+        source = source_of(s.ENV, **s.ENV_KWARGS).with_controller(s.CONTROLLER)
+        simulator = source.make(Wiring.of(s))
+        if simulator.actions.choices:
+            simulator.reset(0)  # which shows whether it has masks
+        self.task = simulator.task
+        self.agent = Agent(source, s, index, np.random.SeedSequence(index), self.algorithm)
+        self.settings = with_vector_size(s, self.task)
 
-    def collect(self, steps=None, at_random=False):
-        job = Collect(steps or self.learner.pace.job_steps, at_random)
-        return finish(self.agent.run(job, None if at_random else self.learner.acting_network()))
+    @functools.cached_property
+    def learner(self):
+        return self.algorithm.make_learner(self.settings, self.task)
 
-    def feed(self, steps=None, at_random=False):
-        self.learner.take(0, self.collect(steps, at_random))
+    def collect(self, steps=None, warm_up=False):
+        job = Collect(steps or self.learner.pace.job_steps, warm_up, discount=self.settings.discount)
+        return finish(self.agent.run(job, None if warm_up else self.learner.acting_network()))
+
+    def feed(self, steps=None, warm_up=False):
+        self.learner.take(0, self.collect(steps, warm_up))
 
     def train(self, calls):
-        self.feed(200, at_random=True)
+        self.feed(200, warm_up=True)
         for call in range(calls):
             self.feed()
             self.learner.update(self.learner.pace.updates_per_call, call / calls)
@@ -125,18 +135,34 @@ class Rig:
     def shake(self):
         """Random weights everywhere, so that no layer is near zero or the identity."""
         rng = np.random.default_rng(1)
-        self.feed(100, at_random=True)
+        self.feed(100, warm_up=True)
         for group in ("online", "target"):
             for variable in self.learner.variables().get(group, ()):
                 spread = 0.5 / np.sqrt(np.prod(variable.shape[:-1])) if variable.shape.rank > 1 else 0.1
                 variable.assign_add(rng.normal(0, spread, variable.shape).astype(np.float32))
         return self
 
+    def stored(self):
+        s, name = self.settings, canonical_name(self.settings.ENV)
+        architecture = {key: as_json(s, name)[key] for key in ARCHITECTURE}
+        about = (s.ALGO, name, to_json(s.ENV_KWARGS), s.discount, {}, architecture, trust.provenance(name))
+        return StoredPolicy(self.learner.policy_network(), self.task, *about)
+
     def save(self, path="policy.npz"):
-        s = self.settings
-        about = (s.ALGO, canonical_name(s.ENV), to_json(s.ENV_KWARGS), s.DISCOUNT_RATE)
-        StoredPolicy(self.learner.policy_network(), self.task, *about).write(Path(path))
+        self.stored().write(Path(path))
         return Path(path)
+
+    def mean_return(self, episodes=30, **loading):
+        """Through load_policy, on an environment of its own."""
+        s, policy, total = self.settings, d4pg.load_policy(self.save(), **loading), 0.0
+        env = simulator_of(s.ENV, **s.ENV_KWARGS).env
+        for seed in range(episodes):
+            (observation, info), over = env.reset(seed), False
+            policy.reset()
+            while not over:
+                observation, reward, *ends, info = env.step(policy(observation, mask=env.mask(info)))
+                total, over = total + reward, any(ends)
+        return total / episodes
 
 
 def raw_rollouts(settings, task):
@@ -150,4 +176,21 @@ def rollout_of(rewards, endings=""):
     rewards, ended = np.array(rewards, np.float32)[:, None], (column == "t") | (column == "l")
     first = np.vstack([[True], column[:-1] != " "])
     flags = (first, column == "t", ended, column != "x")
-    return Rollout(numbers, numbers, rewards, numbers + 0.5, *flags, rewards, numbers, numbers[..., :0])
+    before, after = (own.view([("vector", np.float32, (1,))])[..., 0] for own in (numbers, numbers + 0.5))
+    return Rollout(before, numbers, rewards, after, *flags, numbers, numbers[..., :0])
+
+
+def rewritten(path, output="changed.npz", **changes):
+    """A copy of an archive, with other arrays or other fields in its header."""
+    with np.load(path) as original:
+        arrays = dict(original)
+    header = json.loads(arrays["header"].tobytes()) | changes.pop("header", {})
+    np.savez(output, **arrays | changes | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+    return output
+
+
+def skip_without_its_extra(env):
+    """These extras have no wheels for some Pythons and processors."""
+    for word, module in (("dm_control", "dm_control"), ("Lander", "Box2D"), ("Bipedal", "Box2D")):
+        if word in env and not importlib.util.find_spec(module):
+            pytest.skip(f"{module} is not installed")

@@ -238,3 +238,219 @@ class Errand:
 
     def close(self):
         pass
+
+
+class Delayed(Tracking):
+    """The first action is remembered, and paid for three steps later. The best is 0, and doing nothing gives -0.4."""
+
+    observation_space = spaces.Box(-2, 2, (6,))
+
+    def __init__(self):
+        super().__init__(length=4)
+
+    def reset(self, *, seed=None, options=None):
+        self.missed = 0.0
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return np.array([self.target, self.missed, *np.eye(5)[self.steps, :4]], np.float32)
+
+    def step(self, action):
+        self.missed = self.missed if self.steps else float(self.miss(action))
+        self.steps += 1
+        return self.observe(), -self.missed * (self.steps == 4), self.steps == 4, False, {}
+
+
+class DelayedChoice(Delayed):
+    """Guessing gives -0.5."""
+
+    action_space, miss = Choosing.action_space, Choosing.miss
+
+
+class Mixed(Tracking):
+    """A valve, a selector and two switches must each follow the target. The best is 0, and guessing about -20."""
+
+    action_space = spaces.Dict(
+        valve=spaces.Box(0, 10, ()),
+        rest=spaces.Tuple([spaces.MultiDiscrete([3, 2], start=[1, 0]), spaces.MultiBinary(1), spaces.Discrete(2)]),
+    )
+
+    def miss(self, action):
+        (third, _), (switch,), _ = action["rest"]
+        wrong = [third != 1 + np.digitize(self.target, [-0.3, 0.3]), switch != (self.target > 0)]
+        return abs(action["valve"] / 5 - 1 - self.target) + sum(wrong)
+
+
+class Masked(Tracking):
+    """Higher numbers pay more, and two of the four are forbidden at a time. The best allowed one gives 0."""
+
+    observation_space, action_space = spaces.Box(0, 1, (4,)), spaces.Discrete(4)
+
+    def __init__(self, by_info=False, stuck_at=None):
+        super().__init__()
+        self.by_info, self.stuck_at = by_info, stuck_at
+        if not by_info:
+            self.action_masks = lambda: self.allowed.tolist()
+
+    def observe(self):
+        self.allowed = self.np_random.permutation([True, True, False, False]) & (self.steps != self.stuck_at)
+        return self.allowed.astype(np.float32)
+
+    def miss(self, action):
+        assert self.allowed[action], "a masked action was taken"
+        return np.flatnonzero(self.allowed).max() != action
+
+    def told(self, *result):
+        return (*result[:-1], result[-1] | ({"action_mask": self.allowed.astype(np.int8)} if self.by_info else {}))
+
+    def reset(self, *, seed=None, options=None):
+        return self.told(*super().reset(seed=seed))
+
+    def step(self, action):
+        return self.told(*super().step(action))
+
+
+class TwoSenses(Pictured):
+    """The target is the sum of what a camera and a sensor show. A second camera shows nothing."""
+
+    observation_space = spaces.Dict(
+        camera=Pictured.observation_space, sensor=spaces.Box(-1, 1, (1,)), spare=spaces.Box(0, 255, (9, 8), np.uint8)
+    )
+
+    def observe(self):
+        self.bias = self.np_random.uniform(-0.6, 0.6)
+        return {"camera": super().observe(), "sensor": [self.bias], "spare": np.zeros((9, 8), np.uint8)}
+
+    def miss(self, action):
+        return abs(action[0] - self.target / 2 - self.bias)
+
+
+class Privileged(Tracking):
+    """Each reward has a large term that only the true state explains."""
+
+    observation_space = spaces.Dict(sensor=Tracking.observation_space, truth=spaces.Box(-9, 9, (1,)))
+
+    def observe(self):
+        self.luck = self.np_random.choice([-5.0, 5.0])
+        return {"sensor": super().observe(), "truth": [self.luck]}
+
+    def miss(self, action):
+        return super().miss(action) + self.luck
+
+
+class Reaching(gymnasium.Env):
+    """A point must stay within 0.1 of a goal. A step pays -1 when it is not there."""
+
+    observation_space = spaces.Dict(
+        {key: spaces.Box(-9, 9, (2,)) for key in ("observation", "achieved_goal", "desired_goal")}
+    )
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, ends=False, batched=True, gain=1):
+        self.ends, self.batched, self.gain = ends, batched, gain
+
+    def compute_reward(self, achieved, desired, info):
+        return -(np.linalg.norm(achieved - desired, axis=-1 if self.batched else None) > 0.1).astype(float)
+
+    def observe(self):
+        return {"observation": self.place, "achieved_goal": self.place, "desired_goal": self.goal}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (self.place, self.goal), self.steps = self.np_random.uniform(-1, 1, (2, 2)).astype(np.float32), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.place, self.steps = self.place + 0.3 * action, self.steps + 1
+        reward = float(self.compute_reward(self.place, self.goal, {}))
+        return (
+            self.observe(),
+            self.gain * reward,
+            self.ends and reward == 0,
+            self.steps == 12,
+            {"is_success": reward == 0},
+        )
+
+
+class Lag(Tracking):
+    """A first-order plant that keeps this share of its state at each step, and should be at zero."""
+
+    observation_space = spaces.Box(-9, 9, (1,))
+
+    def __init__(self, keep=0.5, offset=0.0, length=400):
+        super().__init__(length=length)
+        self.keep, self.offset = keep, offset
+
+    def step(self, action):
+        self.target, self.steps = self.keep * self.target + (1 - self.keep) * float(action[0]), self.steps + 1
+        return self.observe(), self.offset - self.target**2, False, self.steps >= self.length, {}
+
+
+class Tripping(Tracking):
+    """Every step costs 1 or more, and a large action trips the plant for only a little more."""
+
+    def step(self, action):
+        observation, reward, _, truncated, _ = super().step(action)
+        tripped = bool(abs(action[0]) > 0.9 and self.steps > 1)
+        return observation, -3.0 if tripped else reward / 2 - 1, tripped, truncated, {}
+
+
+class Glitch(Tracking):
+    """Some steps of the first agent's instance give one absurd number."""
+
+    def __init__(self, at, reward=None, observation=None, worker_index=0):
+        super().__init__()
+        self.at, self.absurd, self.count = at if worker_index == 0 else (), (observation, reward), 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.count += 1
+        if self.count in self.at:
+            observation, reward = observation if self.absurd[0] is None else [self.absurd[0]], self.absurd[1] or reward
+        return observation, reward, *rest
+
+
+class Waiting(Tracking):
+    def step(self, action):
+        time.sleep(0.02)
+        return super().step(action)
+
+
+class Uneven(Counting):
+    """Instances differ in length, and the odd ones terminate."""
+
+    def __init__(self, index):
+        super().__init__(index)
+        self.length = 3 + index
+
+    def step(self, action):
+        observation, reward, _, over, info = super().step(action)
+        return observation, reward, over and self.index % 2 == 1, over and self.index % 2 == 0, info
+
+
+def vector(mode, kind="Uneven", **kwargs):
+    """Three environments, whose observations come in one buffer."""
+    makers = [
+        lambda index=index: Uneven(index) if kind == "Uneven" else globals()[kind](**kwargs) for index in range(3)
+    ]
+    return gymnasium.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gymnasium.vector.AutoresetMode(mode))
+
+
+class Half:
+    """A controller for Tracking that goes half of the way, for a return of -2. It must be reset for each episode."""
+
+    def reset(self):
+        self.calls = 0
+
+    def __call__(self, observation):
+        self.calls += 1
+        assert self.calls <= 11
+        return observation / 2
+
+
+def branching(x):
+    from keras import layers
+
+    first = layers.Dense(32, activation="relu")(x)
+    second = layers.Dropout(0.05)(layers.Dense(32, activation="gelu")(layers.LayerNormalization()(first)))
+    return layers.Concatenate()([first + second, layers.Dense(8, activation="tanh")(x)])

@@ -4,12 +4,11 @@ python -m utils.write_settings
 """
 
 from pathlib import Path
-from typing import Any
 
+from d4pg.commands.init import literal, other_defaults, params_template
 from d4pg.config.fields import rules
 from d4pg.config.presets import BUDGETS, DEFAULT_BUDGET, PRESETS
 from d4pg.config.settings import PlaySettings, Settings
-from d4pg.config.template import literal, other_defaults, params_template
 
 ROOT = Path(__file__).resolve().parent.parent
 OPENING = """# Settings
@@ -48,7 +47,7 @@ def settings_page() -> str:
     return "\n".join([*lines, "", "| Task | Steps |", "| --- | --- |", *budgets, ""])
 
 
-def _tables(settings_class: Any) -> list[str]:
+def _tables(settings_class: type) -> list[str]:
     defaults, lines = settings_class(), []
     for name, rule in rules(settings_class).items():
         if rule.heading:

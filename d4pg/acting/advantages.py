@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d4pg.acting.network import Network
 from d4pg.config.settings import Settings
 from d4pg.envs.task import Task
 from d4pg.experience.returns import generalised_advantages
-from d4pg.experience.statistics import Normaliser
+from d4pg.policy.network import Network, Normaliser
 from d4pg.records import Rollout
 
 _KEPT = ("observations", "actions", "outputs", "memory", "first", "valid")
@@ -16,12 +15,12 @@ _KEPT = ("observations", "actions", "outputs", "memory", "first", "valid")
 
 class Estimates(NamedTuple):
     steps: dict[str, np.ndarray]  # [steps, environments]; advantages and returns are in the critic's own unit
-    normaliser: Normaliser
+    normalisers: dict[str, Normaliser]
 
 
 class AdvantagePacker:
     def __init__(self, settings: Settings, task: Task) -> None:
-        self._discount, self._smoothing = settings.DISCOUNT_RATE, settings.GAE_LAMBDA
+        self._discount, self._smoothing = settings.discount, settings.GAE_LAMBDA
 
     def __call__(self, rollout: Rollout, network: Network | None) -> Estimates | None:
         if network is None:
@@ -29,13 +28,14 @@ class AdvantagePacker:
         shape = rollout.valid.shape
         flat = rollout.map(lambda array: array.reshape(rollout.valid.size, *array.shape[2:]))
         features, memory = network.features(flat.observations, flat.memory)
-        values = network.value(features, flat.actions).reshape(shape)
+        values = network.value(features, flat.observations, flat.actions).reshape(shape)
         # Elsewhere the next observation is the next row's, whose value we have.
         cut = rollout.stops()
         cut[-1] = True
         next_values, at = np.roll(values, -1, 0), cut.ravel()
-        next_values[cut] = network.value(network.features(flat.next_observations[at], memory[at])[0], flat.actions[at])
+        following = flat.next_observations[at]
+        next_values[cut] = network.value(network.features(following, memory[at])[0], following, flat.actions[at])
         advantages = generalised_advantages(rollout, values, next_values, self._discount, self._smoothing)
         estimates = {"advantages": advantages, "returns": advantages + values}
         steps = {name: (array / network.value_unit).astype(np.float32) for name, array in estimates.items()}
-        return Estimates(steps | {name: getattr(rollout, name) for name in _KEPT}, network.normaliser)
+        return Estimates(steps | {name: getattr(rollout, name) for name in _KEPT}, network.normalisers)

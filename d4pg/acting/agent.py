@@ -1,61 +1,86 @@
 """The one loop in which agents of every algorithm collect experience."""
 
+import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from d4pg.acting.episodes import Player, drain
 from d4pg.acting.exploration import Exploration
-from d4pg.acting.layers import softmax
-from d4pg.acting.network import Network
+from d4pg.acting.fleets import Fleet, Singles, Vector
+from d4pg.acting.hindsight import Hindsight
 from d4pg.config.settings import Settings
+from d4pg.envs.actions import Actions
 from d4pg.envs.source import EnvSource
-from d4pg.envs.spaces import Actions
-from d4pg.envs.task import Controls, Task
-from d4pg.experience.statistics import Statistics
+from d4pg.envs.task import Task
+from d4pg.envs.vector import VectorEnv
+from d4pg.envs.wiring import Wiring
+from d4pg.errors import Refusal
+from d4pg.experience.outliers import Screen
+from d4pg.experience.statistics import RunningReturns, Statistics
+from d4pg.policy.network import Network
+from d4pg.policy.operations import softmax
 from d4pg.records import SET_UP_SECONDS, Collect, Describe, Episode, Report, Rollout, Work
 
 # Turns a rollout, and the network that acted (None in the warm-up), into what the learner takes.
-Packer = Callable[[Rollout, Network | None], Any]
+Packer = Callable[[Rollout, Network | None], object]
+
+
+class Equipment(Protocol):
+    """What an algorithm gives its agents."""
+
+    def exploration(
+        self, settings: Settings, agent: int, actions: Actions, rng: np.random.Generator
+    ) -> Exploration: ...
+
+    def packer(self, settings: Settings, task: Task) -> Packer: ...
+
+    def hindsight(self, settings: Settings, task: Task, rng: np.random.Generator) -> Hindsight | None: ...
+
+
+def with_vector_size(settings: Settings, task: Task) -> Settings:
+    return dataclasses.replace(settings, ENVS_PER_AGENT=task.vector_size) if task.vector_size else settings
 
 
 class Agent:
     def __init__(
-        self,
-        source: EnvSource,
-        settings: Settings,
-        index: int,
-        seed: np.random.SeedSequence,
-        make_exploration: Callable[[Settings, int, Actions, np.random.Generator], Exploration],
-        make_packer: Callable[[Settings, Task], Packer],
+        self, source: EnvSource, settings: Settings, index: int, seed: np.random.SeedSequence, equipment: Equipment
     ) -> None:
-        self._source, self._settings, self._index = source, settings, index
-        self._make_exploration, self._make_packer = make_exploration, make_packer
-        self._rng = np.random.default_rng(seed)
-        self._reward_limit = settings.REWARD_CLIP or np.inf
+        self._source, self._settings, self._index, self._equipment = source, settings, index, equipment
+        self._name, self._rng = f"agent {index}", np.random.default_rng(seed)
         self._players: list[Player] = []
-        self._pack: Packer | None = None
-        self._has_packed = False
+        self._is_set_up = self._has_packed = False
         self._episodes: list[Episode] = []
         self._warnings: list[str] = []
+        self._fault: BaseException | None = None
 
     def run(self, job: Describe | Collect, network: Network | None) -> Work:
+        if self._fault:
+            raise self._fault
         if isinstance(job, Describe):
             yield from self._make_players(1)
-            yield from self._players[0].probe(self._rng)
-            return self._players[0].simulator.task
-        if self._pack is None:
+            return (yield from self._players[0].probe(self._rng, job.timed))
+        if not self._is_set_up:
             yield from self._set_up()
-        assert self._pack is not None
-        network = None if job.at_random else network
-        rollout, steps = yield from self._collect(job, network)
+        if not job.warm_up and self._settings.RESIDUAL is None:
+            for player in self._players:
+                player.simulator.interface.controller = None  # it has had its say
+        rollout, infos, steps, slots = yield from self._collect(job, network)
         if network is not None and not self._has_packed:  # the first time, a packer may compile
             self._has_packed = True
             yield SET_UP_SECONDS
-        experience = self._pack(rollout, network)
-        return Report(steps, Statistics.of(rollout), experience, drain(self._episodes), drain(self._warnings))
+        if limit := self._settings.REWARD_CLIP:
+            np.clip(rollout.rewards, -limit, limit, out=rollout.rewards)
+        usual, outliers = self._screen(rollout)
+        statistics = Statistics.of(rollout, self._running_returns(rollout, job.discount), usual)
+        imagined = None
+        if self._hindsight:
+            imagined, more = yield from self._hindsight(rollout, infos, self._players[0].simulator.env.goals)
+            statistics += more
+        told = (drain(self._episodes), drain(self._warnings), outliers)
+        return Report(steps, slots, statistics, self._pack(rollout, network), *told, job.warm_up, imagined)
 
     def close(self) -> None:
         for player in self._players:
@@ -67,96 +92,82 @@ class Agent:
             yield SET_UP_SECONDS
             worker_index = self._index * s.envs_per_agent + column
             mode = "human" if s.RENDER and worker_index == 0 else None
-            simulator = self._source.make(Controls.of(s), worker_index, mode)
-            self._players.append(Player(simulator, f"agent {self._index}", self._warnings))
+            self._players.append(
+                Player(self._source.make(Wiring.of(s), worker_index, mode), self._name, self._warnings)
+            )
             yield None
 
     def _set_up(self) -> Work:
-        s, count = self._settings, self._settings.envs_per_agent
-        yield from self._make_players(count)
+        yield from self._make_players(1)
+        simulator = self._players[0].simulator
+        task, env = simulator.task, simulator.env
+        yield from self._make_players(1 if task.vector_size else self._settings.envs_per_agent)
         yield SET_UP_SECONDS
-        task = self._players[0].simulator.task
-        self._actions, observer = task.actions(), task.observer()
-        self._explore = self._make_exploration(s, self._index, self._actions, self._rng)
-        self._pack = self._make_packer(s, task)
-        self._observations: np.ndarray = np.zeros((count, *observer.shape), observer.dtype)
+        s = self._settings = with_vector_size(self._settings, task)
+        count, self._actions, self._observer = s.envs_per_agent, task.actions, task.observer
+        self._explore = self._equipment.exploration(s, self._index, self._actions, self._rng)
+        self._pack, self._hindsight = self._equipment.packer(s, task), self._equipment.hindsight(s, task, self._rng)
+        self._screen, self._running_returns = Screen(task.observer, self._name), RunningReturns()
+        seeds = self._rng.integers(2**31, size=count).tolist()
+        self._fleet: Fleet = (
+            Vector(simulator, env, seeds[0], self._name, self._warnings)
+            if isinstance(env, VectorEnv)
+            else Singles(self._players, seeds, shown=s.RENDER and self._index == 0)
+        )
         self._memory = np.zeros((count, 2 * s.LSTM_SIZE if s.RECURRENT else 0), np.float32)
-        # Only an environment's first reset is seeded: some simulators rebuild themselves when seeded.
-        self._seeds: list[int | None] = self._rng.integers(2**31, size=count).tolist()
-        self._running_returns = [0.0] * count
         self._top_probabilities = np.zeros(count)  # summed over each episode so far
+        self._is_set_up = True
         yield None
 
     def _collect(self, job: Collect, network: Network | None) -> Work:
-        count = len(self._players)
-        rollout = self._blank_rollout(-(-job.steps // count))
-        deadline = time.monotonic() + (job.seconds or np.inf)
-        for row in range(len(rollout.valid)):
-            stepping = min(count, job.steps - row * count)
-            for column, player in enumerate(self._players[:stepping]):
-                if player.episode.ending:
-                    yield from self._reset(column)
-                    rollout.first[row, column] = True
-            actions = self._choose(rollout, row, network, job.noise_share)
-            for column, action in enumerate(self._actions.to_simulator(actions[:stepping])):
-                self._step(rollout, row, column, action)
-                yield None
+        """Returns the rollout, its infos, and the steps and slots that it used."""
+        count, is_vector = len(self._memory), isinstance(self._fleet, Vector)
+        rows = -(-job.steps // count)
+        rollout = Rollout.blank(self._observer.blank(rows, count), self._actions.size, self._memory.shape[1])
+        deadline, infos, slots, spoilt = time.monotonic() + (job.seconds or np.inf), [], 0, 0
+        for row in range(rows):
+            stepping = count if is_vector else min(count, job.steps - row * count)
+            try:
+                ended = yield from self._step(rollout, row, stepping, network, job.noise_share)
+            except Refusal:
+                raise
+            except (Exception, SystemExit) as fault:
+                if not row:
+                    raise
+                # What came before is good. The next job will raise it, and have this worker replaced.
+                self._fault, rollout.valid[row], rollout.ended[row], rollout.terminated[row] = (
+                    fault,
+                    False,
+                    False,
+                    False,
+                )
+                break
+            slots, spoilt = slots + stepping, spoilt + sum(episode.ending == "non_finite" for episode in ended)
+            infos.append(list(self._fleet.infos) if self._hindsight else [])
             if time.monotonic() > deadline:
                 break
-        return rollout.map(lambda array: array[: row + 1]), row * count + stepping
+        rollout = rollout.map(lambda array: array[: row + 1])
+        return rollout, infos, int(rollout.valid.sum()) + spoilt, slots
 
-    def _reset(self, column: int) -> Work:
-        seed, self._seeds[column] = self._seeds[column], None
-        self._observations[column] = yield from self._players[column].reset(seed)
-        self._memory[column] = self._top_probabilities[column] = 0
-        self._explore.begin_episode(column)
-
-    def _choose(self, rollout: Rollout, row: int, network: Network | None, noise_share: float) -> np.ndarray:
-        rollout.observations[row], rollout.memory[row] = self._observations, self._memory
+    def _step(self, rollout: Rollout, row: int, stepping: int, network: Network | None, noise_share: float) -> Work:
+        if len(fresh := (yield from self._fleet.begin(stepping))):
+            rollout.first[row, fresh] = True
+            self._memory[fresh] = self._top_probabilities[fresh] = 0
+            self._explore.begin_episodes(fresh)
+        observations = rollout.observations[row] = self._fleet.observations
         if network is None:
-            rollout.actions[row] = self._explore.at_random()
+            rollout.actions[row] = self._explore.warm_up(observations)
         else:
-            features, self._memory = network.features(self._observations, self._memory)
-            rollout.outputs[row] = outputs = network.outputs(features)
-            rollout.actions[row] = self._explore.around(outputs, network, noise_share)
-        if self._actions.discrete:
+            rollout.memory[row] = self._memory
+            features, self._memory = network.features(observations, self._memory)
+            rollout.outputs[row] = outputs = network.outputs(features, observations)
+            rollout.actions[row] = self._explore.around(outputs, observations, network, noise_share)
+        if self._actions.is_one_choice:
             self._top_probabilities += softmax(rollout.outputs[row]).max(-1)
-        return rollout.actions[row]
-
-    def _step(self, rollout: Rollout, row: int, column: int, action: Any) -> None:
-        player, at = self._players[column], (row, column)
-        step = player.step(action)
-        if step is not None:
-            reward = min(max(step.learning_reward, -self._reward_limit), self._reward_limit)
-            running = self._settings.DISCOUNT_RATE * self._running_returns[column] + reward
-            # It goes on through a time limit, as the value does.
-            self._running_returns[column] = 0.0 if step.terminated else running
-            self._observations[column] = rollout.next_observations[at] = step.observation
-            rollout.rewards[at], rollout.running_returns[at], rollout.valid[at] = reward, running, True
-            if step.terminated or step.truncated:
-                rollout.terminated[at], rollout.ended[at] = step.terminated, True
-        if self._settings.RENDER and self._index == column == 0:
-            player.simulator.env.show()
-        if player.episode.ending:
-            if self._actions.discrete:
-                player.episode.top_probability = float(self._top_probabilities[column] / player.episode.steps)
-            self._episodes.append(player.episode)
-
-    def _blank_rollout(self, rows: int) -> Rollout:
-        def blank(dtype: Any, *shape: int) -> np.ndarray:
-            return np.zeros((rows, len(self._players), *shape), dtype)
-
-        dtype, shape, size = self._observations.dtype, self._observations.shape[1:], self._actions.size
-        return Rollout(
-            observations=blank(dtype, *shape),
-            actions=blank(np.int32) if self._actions.discrete else blank(np.float32, size),
-            rewards=blank(np.float32),
-            next_observations=blank(dtype, *shape),
-            first=blank(bool),
-            terminated=blank(bool),
-            ended=blank(bool),
-            valid=blank(bool),
-            running_returns=blank(np.float32),
-            outputs=blank(np.float32, size),
-            memory=blank(np.float32, self._memory.shape[1]),
-        )
+        applied = self._actions.applied(rollout.actions[row], observations)
+        ended = yield from self._fleet.step(applied[:stepping], rollout, row)
+        for column, episode in ended.items():
+            if self._actions.is_one_choice:
+                episode.top_probability = float(self._top_probabilities[column] / episode.steps)
+            self._episodes.append(episode)
+        return ended.values()

@@ -1,17 +1,20 @@
 """Running one simulator episode after episode, for agents and the evaluator alike."""
 
+import time
 from collections import defaultdict
 from collections.abc import Generator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
-from d4pg.envs.observations import NonFinite
 from d4pg.envs.simulator import Simulator, Step, numbers_in
-from d4pg.records import Episode
+from d4pg.errors import NonFinite
+from d4pg.records import Description, Episode, Work
 
-_MOST_SPOILT_IN_A_ROW = 100
-_PROBE_STEPS = 3
+MOST_SPOILT_IN_A_ROW = 100
+_PROBE_STEPS, _TIMED_STEPS, _TIMED_SECONDS = 3, 20, 0.3
+
+T = TypeVar("T")
 
 
 class Player:
@@ -35,7 +38,7 @@ class Player:
                 yield
                 return observation
 
-    def step(self, action: Any) -> Step | None:
+    def step(self, action: object) -> Step | None:
         """None if the step gave a non-finite number."""
         episode = self.episode
         episode.steps += 1
@@ -52,15 +55,23 @@ class Player:
             self._spoilt_in_a_row = 0
         return step
 
-    def probe(self, rng: np.random.Generator) -> Generator[None, None, None]:
+    def probe(self, rng: np.random.Generator, timed: bool) -> Work:
         """A reset and a few steps, so that a simulator that does not fit shows before training starts."""
-        actions = self.simulator.task.actions()
-        yield from self.reset(int(rng.integers(2**31)))
-        for action in actions.to_simulator(actions.random(_PROBE_STEPS, rng)):
-            if not self.episode.ending:
-                self.step(action)
-                yield
+        actions, times = self.simulator.actions, list[tuple[float, float]]()
+        seen = yield from self.reset(int(rng.integers(2**31)))
+        while len(times) < _PROBE_STEPS or (timed and len(times) < _TIMED_STEPS and np.sum(times) < _TIMED_SECONDS):
+            action = actions.to_simulator(actions.applied(actions.random(seen[None], rng), seen[None]))[0]
+            if self.episode.ending:
+                break
+            started = time.perf_counter(), time.process_time()
+            step = self.step(action)
+            times.append((time.perf_counter() - started[0], time.process_time() - started[1]))
+            seen = step.observation if step else seen
+            yield None
         self.episode.ending = "probe"
+        # The lower quartile, since a first step may compile and a busy machine only ever adds time.
+        seconds = np.quantile(times, 0.25, axis=0) / max(1, self.simulator.task.vector_size) if timed else (0, 0)
+        return Description(self.simulator.task, self.simulator.env.limit, *map(float, seconds))
 
     def _spoil(self, error: NonFinite) -> None:
         self.episode.ending = "non_finite"
@@ -69,14 +80,22 @@ class Player:
             "That step is dropped and the episode reset."
         )
         self._spoilt_in_a_row += 1
-        if self._spoilt_in_a_row >= _MOST_SPOILT_IN_A_ROW:
+        if self._spoilt_in_a_row >= MOST_SPOILT_IN_A_ROW:
             raise FloatingPointError(f"{self._spoilt_in_a_row} episodes in a row gave a non-finite number: {error}")
 
 
-def drain(items: list[Any]) -> list[Any]:
+def drain(items: list[T]) -> list[T]:
     taken = items[:]
     items.clear()
     return taken
+
+
+def finish(work: Generator[object, None, T]) -> T:
+    try:
+        while True:
+            next(work)
+    except StopIteration as done:
+        return done.value
 
 
 def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
@@ -87,6 +106,8 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
     for episode in episodes:
         own: dict[str, float | None] = {"return": episode.total_reward, "episode_steps": episode.steps}
         own |= {"predicted_value": episode.predicted_value, "realised_value": episode.realised_value} | unsaid
+        own |= {name: getattr(episode, name) for name in ("action_change", "reversals", "saturated", "tripped")}
+        own["terminated"] = episode.ending == "terminated"
         # The prefix also keeps a spreadsheet from taking a user's key for a formula.
         own |= {"success_rate" if key == "is_success" else f"info/{key}": value for key, value in episode.info.items()}
         for name, value in own.items():

@@ -4,53 +4,69 @@ from typing import Protocol
 
 import numpy as np
 
-from d4pg.acting.network import Network
 from d4pg.config.settings import Settings
-from d4pg.envs.spaces import Actions
+from d4pg.envs.actions import Actions
+from d4pg.policy.network import Network
 
 # Pushing one way for a while reaches states that jitter never does. But it also topples a body with many joints, and
 # a learner that sees little else learns to crawl. So the correlation fades quickly with the number of actuators,
 # and only one episode in this many has any.
 _CORRELATED_EVERY, _CORRELATED_EVERY_IN_WARMUP = 4, 2
+_MOST_GAIN_ON_A_CORRECTION = 2.5  # a small correction's noise would otherwise barely move the plant
 
 
 def noise_share(settings: Settings, episodes_per_agent: float, progress: float) -> float:
     """How much of NOISE_SCALE is left, when this share of the budget is spent."""
     decayed = max(settings.NOISE_FLOOR, settings.NOISE_DECAY**episodes_per_agent)
-    return decayed * (1 + (settings.NOISE_END - 1) * progress)
+    return decayed * between(1, settings.NOISE_END, progress)
+
+
+def between(start: float, end: float, progress: float) -> float:
+    """Every schedule is this line."""
+    return start + (end - start) * progress
 
 
 class Exploration(Protocol):
-    def begin_episode(self, column: int) -> None: ...
+    def begin_episodes(self, columns: np.ndarray) -> None: ...
 
-    def at_random(self) -> np.ndarray: ...
+    def warm_up(self, observations: np.ndarray) -> np.ndarray:
+        """Actions from no network."""
 
-    def around(self, outputs: np.ndarray, network: Network, share: float) -> np.ndarray: ...
+    def around(self, outputs: np.ndarray, observations: np.ndarray, network: Network, share: float) -> np.ndarray: ...
 
 
 class Noise:
-    """Gaussian noise. Every environment of the run has a scale of its own."""
+    """Gaussian noise, and now and then a random choice. Every environment of the run has a scale of its own."""
 
     def __init__(self, settings: Settings, agent: int, actions: Actions, rng: np.random.Generator) -> None:
-        self._rng = rng
+        self._rng, self._actions, self._has_controller = rng, actions, settings.CONTROLLER is not None
         agents, count = settings.agents, settings.envs_per_agent
         rungs = np.linspace(-1, 1, agents * count) if agents * count > 1 else np.zeros(1)
-        self._scales = (settings.NOISE_SCALE * settings.NOISE_SPREAD ** rungs[agent::agents, None]).astype(np.float32)
+        scale = settings.NOISE_SCALE * min(1 / (actions.residual or 1), _MOST_GAIN_ON_A_CORRECTION)
+        self._scales = (scale * settings.NOISE_SPREAD ** rungs[agent::agents, None]).astype(np.float32)
         self._noise = rng.standard_normal((count, actions.size), np.float32)
-        self._correlation = np.float32(settings.NOISE_CORRELATION ** (actions.size**2))
+        self._correlation = np.float32(settings.NOISE_CORRELATION ** (actions.numbers**2))
         self._turns = np.arange(agent, agents * count, agents)[:, None] - 1
 
-    def begin_episode(self, column: int) -> None:
-        self._turns[column] += 1
+    def begin_episodes(self, columns: np.ndarray) -> None:
+        self._turns[columns] += 1
 
-    def at_random(self) -> np.ndarray:
-        """White noise comes out close to uniform, and correlated noise close to the bounds."""
+    def warm_up(self, observations: np.ndarray) -> np.ndarray:
+        if self._has_controller:
+            return self._perturb(self._actions.asking_for(observations["suggestion"], observations), observations, 1)
+        # White noise comes out close to uniform, and correlated noise close to the bounds.
         correlation = self._correlations(_CORRELATED_EVERY_IN_WARMUP)
-        return np.tanh(0.8 * self._advance(correlation) / np.sqrt(1 - correlation**2))
+        noise = 0.8 * self._advance(correlation) / np.sqrt(1 - correlation**2)
+        noise = np.where(self._actions.allowed(observations), noise, -np.inf)
+        return self._actions.by_head(lambda head, own: head.greedy(own, True), noise)
 
-    def around(self, outputs: np.ndarray, network: Network, share: float) -> np.ndarray:
-        noise = share * self._scales * self._advance(self._correlations(_CORRELATED_EVERY))
-        return np.minimum(np.maximum(network.greedy(outputs) + noise, -1), 1)
+    def around(self, outputs: np.ndarray, observations: np.ndarray, network: Network, share: float) -> np.ndarray:
+        return self._perturb(network.greedy(outputs), observations, share)
+
+    def _perturb(self, actions: np.ndarray, observations: np.ndarray, share: float) -> np.ndarray:
+        noise, scales = self._advance(self._correlations(_CORRELATED_EVERY)), share * self._scales
+        allowed = observations["mask"] if self._actions.choices else noise  # which no continuous head looks at
+        return self._actions.by_head(lambda head, a, n, m: head.perturb(a, n, scales, m), actions, noise, allowed)
 
     def _correlations(self, every: int) -> np.ndarray:
         return self._correlation * (self._turns % every == 0)
@@ -65,13 +81,13 @@ class Sampling:
     """Draws from the policy's own distribution."""
 
     def __init__(self, settings: Settings, agent: int, actions: Actions, rng: np.random.Generator) -> None:
-        self._count, self._actions, self._rng = settings.envs_per_agent, actions, rng
+        self._actions, self._rng = actions, rng
 
-    def begin_episode(self, column: int) -> None:
+    def begin_episodes(self, columns: np.ndarray) -> None:
         pass
 
-    def at_random(self) -> np.ndarray:
-        return self._actions.random(self._count, self._rng)
+    def warm_up(self, observations: np.ndarray) -> np.ndarray:
+        return self._actions.random(observations, self._rng)
 
-    def around(self, outputs: np.ndarray, network: Network, share: float) -> np.ndarray:
+    def around(self, outputs: np.ndarray, observations: np.ndarray, network: Network, share: float) -> np.ndarray:
         return network.sample(outputs, self._rng)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from d4pg.errors import Refusal
 
+MOST_UNITS, _MOST_LAYERS = 8192, 64
 _WORDS = {
     bool: "True or False",
     int: "a whole number",
@@ -31,6 +33,7 @@ class Rule:
     choices: tuple[str, ...] = ()
     algos: tuple[str, ...] = ()  # those that it affects; empty for all
     fixed: bool = False  # a resumed run cannot change it
+    parse: Callable[[str, object], object] | None = None  # for a type that is not a plain one
     heading: str = ""  # starts a group in params.py and the docs
 
     def allowed(self) -> str:
@@ -48,23 +51,25 @@ class Rule:
         )
 
 
-def setting(default: Any, doc: str, **rule: Any) -> Any:
+def setting(default: object, doc: str, **rule: Any) -> Any:
     metadata = {"rule": Rule(doc, **rule)}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=dict, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def rules(settings_class: Any) -> dict[str, Rule]:
+def rules(settings_class: type) -> dict[str, Rule]:
     return {field.name: field.metadata["rule"] for field in dataclasses.fields(settings_class)}
 
 
-def checked(settings_class: Any, name: str, value: Any) -> Any:
+def checked(settings_class: type, name: str, value: object) -> object:
     """`value` as the setting's type, or a refusal."""
-    field = settings_class.__dataclass_fields__[name]
-    if field.type is Any:
-        return value
+    field = next(field for field in dataclasses.fields(settings_class) if field.name == name)
     rule: Rule = field.metadata["rule"]
+    if rule.parse:
+        return None if value is None else rule.parse(name, value)
+    if field.type is object:
+        return value
     kinds = typing.get_args(field.type) or (field.type,)
     try:
         converted = _convert(value, kinds)
@@ -81,7 +86,7 @@ def checked(settings_class: Any, name: str, value: Any) -> Any:
     raise Refusal(f"{name} must be {rule.allowed()}, not {value!r:.80}.")
 
 
-def _convert(value: Any, kinds: tuple[type, ...]) -> Any:
+def _convert(value: object, kinds: tuple) -> object:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         # Through text, so that float32(0.99) means 0.99.
         value = float(str(value)) if value.dtype.kind == "f" else value.item()
@@ -105,3 +110,50 @@ def _convert(value: Any, kinds: tuple[type, ...]) -> Any:
     if value is None and type(None) in kinds:
         return None
     raise TypeError
+
+
+def _items(value: object) -> list:
+    """A lone value stands for a list of one."""
+    return list(value) if isinstance(value, list | tuple) or np.ndim(value) == 1 else [value]  # type: ignore[call-overload, arg-type]
+
+
+def _each(name: str, value: object, kind: type, wanted: str) -> tuple:
+    try:
+        return tuple(_convert(item, (kind,)) for item in _items(value))
+    except (TypeError, OverflowError, ValueError):
+        raise Refusal(f"{name} must be {wanted}, not {value!r:.80}.") from None
+
+
+def texts(name: str, value: object) -> tuple[str, ...] | None:
+    return (
+        _each(name, sorted(value) if isinstance(value, set) else value, str, "text in quotes, or a list of such")
+        or None
+    )
+
+
+def keys_or_flag(name: str, value: object) -> bool | tuple[str, ...]:
+    if str(value).lower() in ("true", "false"):
+        return str(value).lower() == "true"
+    return texts(name, value) or False
+
+
+def positive_numbers(name: str, value: object) -> tuple[float, ...]:
+    numbers = _each(name, np.ravel(value) if isinstance(value, np.ndarray) else value, float, "a number or a list")
+    if not numbers or min(numbers) <= 0:
+        raise Refusal(f"{name} must be above 0, not {value!r:.80}. For no limit, leave it out.")
+    return numbers
+
+
+def a_callable(name: str, value: object) -> object:
+    if not (callable(value) or (isinstance(value, str) and ":" in value and "\0" not in value)):
+        raise Refusal(f'{name} must be a callable, "module:name" or "file.py:name", not {value!r:.80}.')
+    return value
+
+
+def network(name: str, value: object) -> object:
+    if callable(value) or isinstance(value, str):
+        return a_callable(name, value)
+    widths = _each(name, value, int, "a list of widths, or a function of a Keras tensor")
+    if len(widths) > _MOST_LAYERS or not all(0 < width <= MOST_UNITS for width in widths):
+        raise Refusal(f"{name} may have up to {_MOST_LAYERS} widths, each from 1 to {MOST_UNITS:,}.")
+    return widths

@@ -7,17 +7,17 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from d4pg.config.fields import rules
 from d4pg.config.settings import PlaySettings, Settings
 from d4pg.errors import Refusal
+from d4pg.files import Json
 from d4pg.user_code import import_file
 
 _CLASSES = {"train_params": Settings, "play_params": PlaySettings}
 
 
-def read_params(file: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_params(file: str | None) -> tuple[Json, Json]:
     """The values in train_params and in play_params. Without `file`, reads params.py if there is one."""
     path = Path(file or "params.py").expanduser()
     if file is None and not path.exists():
@@ -32,8 +32,8 @@ def read_params(file: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
     return _values(module, "train_params"), _values(module, "play_params")
 
 
-def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
-    values = {}
+def parse_assignments(assignments: Sequence[str]) -> Json:
+    values: Json = {}
     for assignment in assignments:
         name, equals, text = assignment.partition("=")
         if not equals or not name.strip():
@@ -60,12 +60,12 @@ def _run(path: Path) -> ModuleType:
         raise Refusal(f"{where}: {type(error).__name__}: {error}. Correct the Python there.") from None
 
 
-def _values(module: ModuleType, class_name: str) -> dict[str, Any]:
+def _values(module: ModuleType, class_name: str) -> Json:
     holder = getattr(module, class_name, None)
     if holder is None:
         return {}
     known = rules(_CLASSES[class_name])
-    values = {}
+    values: Json = {}
     for name in dir(holder):
         value = getattr(holder, name)
         if name.startswith("_") or inspect.ismodule(value):

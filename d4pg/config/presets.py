@@ -1,10 +1,25 @@
-"""Presets, each algorithm's defaults, and the one table of tasks known by name."""
+"""Presets, and the one table of tasks known by name."""
 
-from typing import Any
+# The parts of today's D4PG that these values turn off. A checkpoint that has no word of them resumes with them off.
+PLAIN_D4PG: dict[str, object] = {
+    "ATOM_SPACING": "even",
+    "OPTIMISER": "adam",
+    "SMOOTHNESS": 0.0,
+    "SATURATION_MARGIN": 0.0,
+    "HINDSIGHT": False,
+    "N_STEP_WINDOW": None,
+    "NOISE_END": 1.0,
+    "WEIGHT_DECAY": 0.0,
+    "CRITIC_ACTIVATION": "relu",
+    "ACTOR_LAYER_NORM": False,
+}
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, dict[str, object]] = {
     # The paper's algorithm, with the sizes and rates that D4PG scripts commonly use.
     "classic": {
+        **PLAIN_D4PG,
+        "DISCOUNT_RATE": 0.99,
+        "WARMUP_STEPS": 8000,
         "DENSE1_SIZE": 400,
         "DENSE2_SIZE": 300,
         "BATCH_SIZE": 256,
@@ -12,7 +27,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "CRITIC_LEARNING_RATE": 1e-4,
         "LEARNING_RATE_END": 1.0,
         "N_STEP_RETURNS": 5,
-        "N_STEP_WINDOW": None,
         "NUM_ATOMS": 51,
         "TAU": 0.001,
         "ENV_STEPS_PER_UPDATE": 1.0,
@@ -21,15 +35,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "NOISE_SCALE": 0.3,
         "NOISE_SPREAD": 1.0,
         "NOISE_CORRELATION": 0.0,
-        "NOISE_END": 1.0,
         "UPDATE_AGENT_EP": 10,
         "ACTOR_DELAY": 1,
         "USE_TARGET_ACTOR": True,
         "AVERAGE_POLICY": False,
         "SATURATION_PENALTY": 0.0,
-        "WEIGHT_DECAY": 0.0,
-        "CRITIC_ACTIVATION": "relu",
-        "ACTOR_LAYER_NORM": False,
         "USE_LAYER_NORM": False,
         "NORMALISE_OBSERVATIONS": False,
     },
@@ -42,24 +52,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "bold": {"DENSE1_SIZE": 256, "DENSE2_SIZE": 256, "ACTION_REPEAT": 3, "REWARD_CLIP": 5.0},
     # For bodies that fall easily. Returns over N real steps offset the critic's optimism.
     "cautious": {"N_STEP_WINDOW": None, "NOISE_SCALE": 0.1},
-}
-
-_STOCHASTIC = {"DENSE1_SIZE": 64, "DENSE2_SIZE": 64, "WARMUP_STEPS": 512}
-
-# Where an algorithm's default differs from the one declared with the setting.
-ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
-    "D4PG": {},
-    "PPO": {**_STOCHASTIC, "SAVE_CKPT_STEP": 100},
-    "A3C": {
-        "WARMUP_STEPS": 512,
-        "ROLLOUT_STEPS": 128,
-        "DISCOUNT_RATE": 0.995,
-        "GAE_LAMBDA": 0.9,
-        "ENTROPY_BONUS": 0.003,
-        "CRITIC_LEARNING_RATE": 3e-3,
-        "SAVE_CKPT_STEP": 5000,
-    },
-    "ACER": {**_STOCHASTIC, "ROLLOUT_STEPS": 128, "REPLAY_MEM_SIZE": 50_000, "SAVE_CKPT_STEP": 2000},
 }
 
 DEFAULT_BUDGET = 1_000_000
@@ -78,7 +70,7 @@ BUDGETS: dict[str, dict[str, int]] = {
     "Humanoid-v5": {"D4PG": 1_600_000},
     "dm_control/cartpole-swingup-v0": {"D4PG": 250_000},
     "dm_control/walker-walk-v0": {"D4PG": 250_000},
-    "CartPole-v1": {"PPO": 100_000, "A3C": 300_000, "ACER": 300_000},
+    "CartPole-v1": {"D4PG": 50_000, "PPO": 100_000, "A3C": 300_000, "ACER": 300_000},
 }
 
 _MUJOCO = ("InvertedPendulum", "Reacher", "Swimmer", "Hopper", "HalfCheetah", "Walker2d", "Ant", "Humanoid")

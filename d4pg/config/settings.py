@@ -1,11 +1,14 @@
 """Every training setting. params.py and the settings page are written from this file."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from d4pg.config.fields import setting
+from d4pg.config import fields
+from d4pg.config.fields import MOST_UNITS, setting
 
+DEFAULT_DISCOUNT = 0.99
 IN_RUN_DIR = "<run>"  # the default of paths for which None means "write nothing"
+
+ALGOS = ("D4PG", "PPO", "A3C", "ACER")  # each has a folder of that name in algorithms/
 
 _D4PG = ("D4PG",)
 _PPO = ("PPO",)
@@ -16,16 +19,17 @@ _STOCHASTIC = ("PPO", "A3C", "ACER")
 # fmt: off
 @dataclass(frozen=True)
 class Settings:
-    ENV: Any = setting(
+    ENV: object = setting(
         None, 'A Gymnasium id, "module:Id-v0", "module:callable", "file.py:callable", or a class or function.',
         fixed=True, heading="Task")
     ENV_KWARGS: dict = setting({}, "Keyword arguments for the environment.", fixed=True)
     EVAL_ENV_KWARGS: dict = setting({}, "Overrides ENV_KWARGS for the evaluator.", fixed=True)
-    ALGO: str = setting("D4PG", "The algorithm.", choices=("D4PG", *_STOCHASTIC), fixed=True)
+    ALGO: str = setting("D4PG", "The algorithm.", choices=ALGOS, fixed=True)
     PRESET: str | None = setting(None, "A named set of values, which the params file overrides.", fixed=True)
     RANDOM_SEED: int = setting(0, "Every other seed derives from it.", low=0, high=2**64, fixed=True)
-    DISCOUNT_RATE: float = setting(
-        0.99, "The controller looks about 1 / (1 - DISCOUNT_RATE) steps ahead.", low=0, high=1, fixed=True)
+    DISCOUNT_RATE: float | None = setting(
+        None, "The controller looks about 1 / (1 - DISCOUNT_RATE) steps ahead. None: found from the plant's response.",
+        low=0, high=1, fixed=True)
     MAX_EP_LENGTH: int | None = setting(
         None, "Steps after which an episode is cut. None: the environment's declared limit, else 10,000.", low=1)
     ACTION_REPEAT: int = setting(
@@ -40,6 +44,29 @@ class Settings:
         None, "Resize images to this many pixels square. None: 64 for images with a side over 96, else unchanged.",
         low=8, high=256, fixed=True)
     GREYSCALE: bool = setting(False, "Turn colour images grey.", fixed=True)
+    IMAGES: bool | tuple[str, ...] | None = setting(
+        None, "Which observations are pictures: these keys of a Dict, the whole (True) or none (False). None: found.",
+        parse=fields.keys_or_flag, fixed=True)
+    CRITIC_ONLY: tuple[str, ...] | None = setting(
+        None, "Keys of a Dict observation that only the critic sees.", parse=fields.texts, fixed=True)
+    HINDSIGHT: bool | None = setting(
+        None, "Also learn as if what was reached had been the goal. None: if the simulator has the goal interface.",
+        algos=_D4PG)
+    MAX_ACTION_CHANGE: tuple[float, ...] | None = setting(
+        None, "A hard limit on the change of action per step, in its own units: a number, or one for each actuator.",
+        parse=fields.positive_numbers, fixed=True)
+
+    START_FROM: str | None = setting(
+        None, "A policy file or a run's folder, whose weights a new run starts from.", heading="A head start")
+    CONTROLLER: object = setting(
+        None, "Your own law, from observation to action: a callable, or a class of such with an optional reset().",
+        parse=fields.a_callable, algos=_D4PG)
+    RESIDUAL: float | None = setting(
+        None, "Learn a correction to CONTROLLER, of at most this share of half the action range. None: stand alone.",
+        above=0, high=2, algos=_D4PG, fixed=True)
+    DEMONSTRATIONS: tuple[str, ...] | None = setting(
+        None, "Logs to learn from: a CSV file, a folder or list of them, or a local Minari dataset's id.",
+        parse=fields.texts, algos=_D4PG, fixed=True)
 
     NUM_STEPS_TRAIN: int | None = setting(None, "Stop after this many learner updates.", low=1, heading="When to stop")
     MAX_ENV_STEPS: int | None = setting(
@@ -49,13 +76,15 @@ class Settings:
     TARGET_RETURN: float | None = setting(None, "Stop when an evaluation's mean return reaches this.")
 
     NUM_AGENTS: int | None = setting(
-        None, "Agent processes. None: fitted to the cores.", low=1, high=1024, heading="Workers")
+        None, "Agent processes. None: fitted to the cores and the simulator.", low=1, high=1024, heading="Workers")
     ENVS_PER_AGENT: int | None = setting(
         None, "Environments in each agent. None: several for Gymnasium's and d4pg's own tasks, else 1.",
         low=1, high=256)
     LEARNER_THREADS: int | None = setting(
         None, "CPU threads for the learner. None: 1 for small networks, more for large ones.",
         low=1, high=1024)
+    DEVICE: str = setting(
+        "auto", 'Where the learner runs. "auto" takes a GPU if there is one.', choices=("auto", "cpu", "gpu"))
     LAUNCHER: str = setting(
         "processes", 'Where workers run. "inline" is one process, for a debugger.',
         choices=("processes", "inline", "ray"))
@@ -69,6 +98,8 @@ class Settings:
     EVAL_EVERY: int | None = setting(
         None, "Environment steps between evaluations. None: as often as EVAL_CPU_SHARE allows.", low=1)
     EVAL_CPU_SHARE: float = setting(0.3, "The share of one core that the evaluator may use.", above=0, high=1)
+    BEST_BY: str | None = setting(
+        None, 'The column of eval.csv whose highest picks best.npz; "-column" for its lowest. None: the return.')
 
     RUN_DIR: str | None = setting(None, "The run's folder. None: data/ENV/ALGO_n, with the next n.", heading="Files")
     RESUME: bool = setting(False, "Continue the run in RUN_DIR, or else the newest run of this ENV and ALGO.")
@@ -80,9 +111,12 @@ class Settings:
     SAVE_CKPT_SECONDS: float = setting(300.0, "The longest time between checkpoints.", above=0)
     KEEP_CKPTS: int = setting(3, "How many checkpoints are kept.", low=2)
 
-    DENSE1_SIZE: int = setting(
-        128, "Units in the first hidden layer.", low=1, high=8192, fixed=True, heading="Networks")
-    DENSE2_SIZE: int = setting(128, "Units in the second hidden layer.", low=1, high=8192, fixed=True)
+    ACTOR_NETWORK: object = setting(
+        None, "A list of hidden widths, or a function from one Keras tensor to another. None: the two DENSE sizes.",
+        parse=fields.network, fixed=True, heading="Networks")
+    CRITIC_NETWORK: object = setting(None, "The same, for the critic.", parse=fields.network, fixed=True)
+    DENSE1_SIZE: int = setting(128, "Units in the first hidden layer.", low=1, high=MOST_UNITS, fixed=True)
+    DENSE2_SIZE: int = setting(128, "Units in the second hidden layer.", low=1, high=MOST_UNITS, fixed=True)
     FINAL_LAYER_INIT: float = setting(0.003, "Last layers start uniform in plus or minus this.", low=0, high=10)
     NORMALISE_OBSERVATIONS: bool = setting(True, "Standardise observations by running statistics.", fixed=True)
     BATCH_SIZE: int = setting(128, "Steps in one gradient step.", low=1, high=65_536, algos=("D4PG", "PPO"))
@@ -90,19 +124,30 @@ class Settings:
     CRITIC_LEARNING_RATE: float = setting(1e-3, "Adam's rate for the critic.", above=0)
     LEARNING_RATE_END: float = setting(
         0.1, "Both rates fall linearly to this fraction over the budget.", low=0, high=1)
-    WARMUP_STEPS: int = setting(8000, "Steps of random actions at the start, up to a quarter of MAX_ENV_STEPS.", low=0)
+    WARMUP_STEPS: int | None = setting(
+        None, "Steps before the policy acts, up to a quarter of MAX_ENV_STEPS. None: 4,000, or fewer if they are slow.",
+        low=0)
     PRINT_SUMMARY: bool = setting(False, "Print the networks' layers at the start.")
 
-    ENV_STEPS_PER_UPDATE: float = setting(
-        4.0, "The replay ratio that the limiter holds.", low=0.001, high=100_000, algos=_D4PG, heading="D4PG")
+    SMOOTHNESS: float = setting(
+        2.0, "What a change of action costs the actor, in no unit of the task's. 0: nothing.",
+        low=0, high=1e6, algos=_D4PG, heading="D4PG")
+    ENV_STEPS_PER_UPDATE: float | None = setting(
+        None, "The replay ratio. None: 4, or down to 1 for a simulator that would leave the learner idle.",
+        low=0.001, high=100_000, algos=_D4PG)
     REPLAY_MEM_SIZE: int | None = setting(
         None, "Steps in the replay. None: 1,000,000, or as many as fit in a quarter of the memory.",
         low=1, algos=("D4PG", "ACER"), fixed=True)
-    N_STEP_RETURNS: int = setting(5, "Rewards summed before bootstrapping.", low=1, high=500, algos=_D4PG, fixed=True)
+    N_STEP_RETURNS: int | None = setting(
+        None, "Rewards summed before bootstrapping. None: from 1 to 5, with the horizon.",
+        low=1, high=500, algos=_D4PG, fixed=True)
     N_STEP_WINDOW: int | None = setting(
         30_000, "This many of the newest transitions span N steps, and most older ones span one. None: all span N.",
         low=1, algos=_D4PG, fixed=True)
     NUM_ATOMS: int = setting(51, "Points in the critic's distribution.", low=2, high=2001, algos=_D4PG, fixed=True)
+    ATOM_SPACING: str = setting(
+        "focused", 'Crowd the points near the best return, or space them evenly, as V_MIN or V_MAX also does.',
+        choices=("focused", "even"), algos=_D4PG, fixed=True)
     V_MIN: float | None = setting(
         None, "The lowest return that the critic can hold. None: found automatically.", algos=_D4PG, fixed=True)
     V_MAX: float | None = setting(
@@ -132,13 +177,18 @@ class Settings:
     UPDATE_AGENT_EP: int | None = setting(
         None, "Agents take new weights after this many episodes. None: as soon as there are any.",
         low=1, algos=_D4PG)
-    TAU: float = setting(0.01, "How far target networks move at each update.", above=0, high=1, algos=_D4PG)
+    OPTIMISER: str = setting(
+        "soap", '"soap" is Adam along the principal axes of each layer\'s inputs.',
+        choices=("soap", "adam"), algos=_D4PG, fixed=True)
+    TAU: float = setting(0.05, "How far target networks move at each update.", above=0, high=1, algos=_D4PG)
     ACTOR_DELAY: int = setting(2, "Critic updates per actor update.", low=1, high=1000, algos=_D4PG)
     USE_TARGET_ACTOR: bool = setting(False, "Bootstrap with the target actor's action.", algos=_D4PG)
     AVERAGE_POLICY: bool = setting(
         True, "Evaluate and save the target actor, an average of recent actors.", algos=_D4PG)
     SATURATION_PENALTY: float = setting(
         0.01, "On the actor's squared output before tanh, which keeps it able to learn.", low=0, algos=_D4PG)
+    SATURATION_MARGIN: float = setting(
+        1.0, "Outputs up to this size go free of that penalty, so that it does not bias them.", low=0, algos=_D4PG)
     CRITIC_L2_LAMBDA: float = setting(0.0, "L2 penalty on the critic's weights.", low=0, algos=_D4PG)
     WEIGHT_DECAY: float = setting(
         0.05, "Each update shrinks weights by this times the learning rate.", low=0, high=10, algos=_D4PG)
@@ -177,7 +227,12 @@ class Settings:
         1.0, "The bound on a step's linearised KL from the average policy. None: no bound.", above=0, algos=_ACER)
     AVERAGE_DECAY: float = setting(0.99, "The decay of the average policy.", low=0, below=1, algos=_ACER)
 
-    # `resolve` has filled these in.
+    # A plan has filled these in.
+    @property
+    def discount(self) -> float:
+        """At the start of a run."""
+        return DEFAULT_DISCOUNT if self.DISCOUNT_RATE is None else self.DISCOUNT_RATE
+
     @property
     def agents(self) -> int:
         return self.NUM_AGENTS or 1
@@ -189,13 +244,17 @@ class Settings:
 
 @dataclass(frozen=True)
 class PlaySettings:
-    ENV: Any = setting(
+    ENV: object = setting(
         None, "Whose runs to look in, and what to play on. None: as in training.", heading="Which policy")
     ALGO: str | None = setting(
         None, 'A run such as "D4PG_2", or "D4PG" for its newest. None: as in training, else the newest of any.')
     CKPT: int | str = setting("best", '"best", "last" or an update count.')
     RUN_DIR: str | None = setting(None, "A run's folder, in place of ENV and ALGO.")
     ACTOR_MODEL_DIR: str | None = setting(None, "A policy file, in place of all the above.")
+    CKPT_DIR: str | None = setting(None, "Play the newest run whose checkpoints are in this folder.")
+    CKPT_FILE: str | None = setting(None, "With CKPT_DIR: the checkpoint whose policy is played.")
+    CONTROLLER: object = setting(
+        None, "For a policy trained with RESIDUAL. None: the one in train_params.", parse=fields.a_callable)
     CRITIC_MODEL_DIR: str | None = setting(None, "Take the critic from this policy file.")
 
     ENV_KWARGS: dict = setting({}, "Overrides the arguments that the policy was evaluated with.", heading="Playing")

@@ -1,5 +1,7 @@
 """What ENV refers to, worked out without making an environment."""
 
+import copy
+import dataclasses
 import difflib
 import functools
 import importlib
@@ -10,12 +12,13 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from d4pg.config.presets import NAMESPACES, OLD_IDS
 from d4pg.console import notice
 from d4pg.errors import Refusal
-from d4pg.user_code import is_installed, search_first
+from d4pg.user_code import find_callable, is_installed, search_first
 
 _LONGEST_FOLDER_NAME = 100
 _IMPORT_PATH = re.compile(r"[^\W\d][\w.]*")
@@ -27,19 +30,21 @@ def split(name: str) -> tuple[str, str]:
     return place.strip(), attribute.strip()
 
 
-def canonical_name(env: Any) -> str:
+def canonical_name(env: object) -> str:
     """The text that stands for ENV in folders, policies and checkpoints."""
     if env is None:
         raise Refusal('ENV is not set. Give one, such as ENV="Pendulum-v1", or run `d4pg init` for a params.py.')
-    search_first(Path.cwd())
     if callable(env):
-        return _name_of_callable(env)
+        search_first(Path.cwd())
+        return name_of_callable(env)
     if not isinstance(env, str) or not env.strip():
         raise Refusal(
             f"ENV must be an id, a class or a function, not {env!r:.60}. Each worker makes its own environment, "
             "so give the class without calling it, and its arguments in ENV_KWARGS."
         )
     place, attribute = split(env)
+    if place:
+        search_first(Path.cwd())
     if place.endswith(".py"):
         path = Path(place).expanduser().resolve()
         if not path.is_file():
@@ -52,7 +57,7 @@ def canonical_name(env: Any) -> str:
     return f"{place}:{attribute}" if place else _canonical_id(attribute)
 
 
-def _name_of_callable(factory: Any) -> str:
+def name_of_callable(factory: Any) -> str:
     mark = ""  # of a callable that holds more than its name says
     while isinstance(factory, functools.partial):
         factory, mark = factory.func, "<bound>" if factory.args else mark
@@ -81,8 +86,39 @@ def registered() -> dict[str, Any]:
     """The specs of every id that Gymnasium knows, and gym too if the user has imported it."""
     import gymnasium
 
-    old_gym = sys.modules.get("gym")
-    return {**(old_gym.envs.registry if old_gym else {}), **gymnasium.registry}
+    old = sys.modules["gym"].envs.registry if sys.modules.get("gym") else {}
+    # Up to gym 0.23 the registry is an object, whose specs have other fields.
+    specs = {spec.id: _older_spec(spec) for spec in old.all()} if hasattr(old, "all") and type(old) is not dict else old
+    return {**specs, **gymnasium.registry}
+
+
+@dataclasses.dataclass
+class _Spec:
+    id: str
+    entry_point: object
+    kwargs: dict
+    max_episode_steps: int | None
+
+
+def _older_spec(spec: Any) -> _Spec:
+    kwargs = getattr(spec, "kwargs", None) or getattr(spec, "_kwargs", {})
+    return _Spec(spec.id, spec.entry_point, kwargs, spec.max_episode_steps)
+
+
+def spec_of(name: str) -> Any:
+    """An id's registration in this process, which a worker would not have. None for any other name."""
+    if ":" in name or name.partition("/")[0] in NAMESPACES:
+        return None
+    return with_creator(registered()[name], sys.modules["__main__"])
+
+
+def with_creator(spec: Any, main: ModuleType) -> object:
+    """An entry point in "__main__" means the module that registered it, which a worker's is not."""
+    if not (isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:")):
+        return spec
+    spec = copy.copy(spec)
+    spec.entry_point = find_callable(getattr(main, split(spec.entry_point)[1], spec.entry_point), "entry_point")
+    return spec
 
 
 def match_id(given: str, ids: Iterable[str]) -> str:
@@ -96,7 +132,10 @@ def match_id(given: str, ids: Iterable[str]) -> str:
         return by_lower_case[versions[-1]]
     nearest = difflib.get_close_matches(given.lower(), by_lower_case, n=1)
     advice = f"Did you mean {by_lower_case[nearest[0]]}? " if nearest else ""
-    raise Refusal(f'ENV={given!r} is not a registered id. {advice}Name your own as "path/to/file.py:Class".')
+    raise Refusal(
+        f'ENV={given!r} is not a registered id. {advice}If a package registers it, write ENV="package:{given}". '
+        'Name your own as "path/to/file.py:Class".'
+    )
 
 
 def can_be_found(name: str) -> bool:
@@ -137,5 +176,5 @@ def local_file(name: str) -> Path | None:
     return None if is_installed(path) else path
 
 
-def is_environment_class(candidate: Any) -> bool:
+def is_environment_class(candidate: object) -> bool:
     return inspect.isclass(candidate) and hasattr(candidate, "step") and hasattr(candidate, "reset")

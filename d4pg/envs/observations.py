@@ -1,180 +1,190 @@
-"""From a simulator's observation to the one array that a network takes."""
+"""From a simulator's observation to the named arrays that a network takes.
+
+An encoded observation is a NumPy record, so that batches of them index and join as any array does. Its fields are:
+
+    vector       all that is no image, flattened
+    image_<i>    each camera
+    privileged   what only the critic sees
+    last_action  under a rate limit
+    suggestion   the controller's action
+    mask         the options that are allowed, where there are choices
+"""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from d4pg.envs.spaces import Space
-from d4pg.errors import Refusal
+from d4pg.envs import images
+from d4pg.envs.actions import Actions
+from d4pg.envs.spaces import Box, Discrete, Leaf, Place, Space, leaves, part_at
+from d4pg.envs.wiring import Wiring
+from d4pg.errors import NonFinite, Refusal
 
-_MOST_FEATURES = 20_000
-_SMALLEST_SIDE = 8  # anything smaller is a table of numbers, not a picture
-_LARGEST_UNRESIZED_SIDE = 96
-_DEFAULT_SIDE = 64
-_CHANNELS = (1, 3, 4)
-
-
-class NonFinite(ValueError):
-    """A number from the simulator is NaN, infinite, or too large to square in float32."""
+MOST_FEATURES = 20_000
+_MOST_CAMERAS = 16
 
 
-def _leaves(space: Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Space]]:
-    if "parts" not in space:
-        yield path, space
-    for key, part in space.get("parts", ()):
-        yield from _leaves(part, (*path, key))
+def _label(place: Place) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in place)
 
 
-def _label(path: tuple[Any, ...]) -> str:
-    return "observation" + "".join(f"[{key!r}]" for key in path)
-
-
-def _width(space: Space) -> int:
-    return sum(space["counts"]) if space["kind"] == "Discrete" else math.prod(space["shape"])
-
-
-class Vectors:
+class Vector:
     """Flattens in the space's order, with discrete values one-hot, as `gymnasium.spaces.flatten` does."""
 
     dtype: type = np.float32
 
-    def __init__(self, space: Space) -> None:
-        self._leaves = list(_leaves(space))
-        size = sum(_width(leaf) for _, leaf in self._leaves)
-        if not 0 < size <= _MOST_FEATURES:
+    def __init__(self, parts: Sequence[tuple[Place, Leaf]]) -> None:
+        self.parts = parts
+        size = sum(leaf.width for _, leaf in parts)
+        if size > MOST_FEATURES:
             raise Refusal(
-                f"The observation has {size:,} features, and must have from 1 to {_MOST_FEATURES:,}. An image "
-                "must be the whole observation: a Box of uint8, or of floats from 0 to 1, with 1, 3 or 4 channels."
+                f"The observation has {size:,} features, and may have at most {MOST_FEATURES:,}. If some are a "
+                f"picture, make it {images.FORMS}, and name it in IMAGES."
             )
         self.shape: tuple[int, ...] = (size,)
 
     def names(self) -> list[str]:
-        return [f"{_label(path)}[{index}]" for path, leaf in self._leaves for index in range(_width(leaf))]
+        return [f"{_label(place)}[{index}]" for place, leaf in self.parts for index in range(leaf.width)]
 
-    def __call__(self, observation: Any) -> np.ndarray:
-        parts = [self._flatten(observation, path, leaf) for path, leaf in self._leaves]
-        vector = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        if not math.isfinite(np.vdot(vector, vector)):
-            worst = int(np.argmax(np.abs(vector)))
-            raise NonFinite(f"{self.names()[worst]} (feature {worst}) is {vector[worst]}")
+    def columns(self, key: str) -> np.ndarray:
+        """Those that come from one key of a Dict."""
+        return np.flatnonzero(np.concatenate([[place[:1] == (key,)] * leaf.width for place, leaf in self.parts]))
+
+    def __call__(self, observation: object, lead: tuple[int, ...] = (), checked: bool = True) -> np.ndarray:
+        """Checks only a single observation for non-finite numbers: one bad row must not spoil a batch."""
+        parts = [self._flatten(observation, place, leaf, lead) for place, leaf in self.parts]
+        vector = parts[0] if len(parts) == 1 else np.concatenate(parts, -1)
+        if checked and not lead and not math.isfinite(np.vdot(vector, vector)):
+            raise NonFinite(self.worst_in(vector))
         return vector
 
+    def worst_in(self, vector: np.ndarray) -> str:
+        worst = int(np.argmax(np.abs(vector)))
+        return f"{self.names()[worst]} (feature {worst}) is {vector[worst]}"
+
     @staticmethod
-    def _flatten(observation: Any, path: tuple[Any, ...], leaf: Space) -> np.ndarray:
+    def _flatten(observation: object, place: Place, leaf: Leaf, lead: tuple[int, ...]) -> np.ndarray:
         try:
-            for key in path:
-                observation = observation[key]
-            if observation is None:
+            value = part_at(observation, place)
+            if value is None:
                 raise TypeError("it is None")
-            if leaf["kind"] == "Discrete":
-                return _one_hot(observation, leaf)
-            if isinstance(observation, list | tuple) and any(isinstance(part, np.ndarray) for part in observation):
-                observation = np.concatenate(observation, axis=None)  # state that an action has turned into arrays
-            # A copy, because simulators reuse their buffers.
-            return np.array(observation, np.float32).reshape(math.prod(leaf["shape"]))
+            if isinstance(leaf, Discrete):
+                return _one_hot(value, leaf, lead)
+            if isinstance(value, list | tuple) and any(isinstance(part, np.ndarray) for part in value):
+                value = np.concatenate(value, axis=None)  # state that an action has turned into arrays
+            return np.asarray(value, np.float32).reshape(*lead, leaf.width)
         except (LookupError, TypeError, ValueError) as error:
             raise Refusal(
-                f"{_label(path)} does not fit observation_space ({type(error).__name__}: {error}). "
+                f"{_label(place)} does not fit observation_space ({type(error).__name__}: {error}). "
                 "Make the space describe what reset() and step() return."
             ) from None
 
 
-def _one_hot(observation: Any, leaf: Space) -> np.ndarray:
-    counts = np.array(leaf["counts"])
-    indices = np.array(observation, np.float64).reshape(counts.shape) - leaf["starts"]
+def _one_hot(value: object, leaf: Discrete, lead: tuple[int, ...]) -> np.ndarray:
+    counts = np.array(leaf.counts)
+    indices = np.array(value, np.float64).reshape(*lead, len(counts)) - leaf.starts
     if not np.isfinite(indices).all():
-        return np.full(counts.sum(), np.nan, np.float32)
+        return np.full((*lead, leaf.width), np.nan, np.float32)
     if ((indices < 0) | (indices >= counts)).any():
-        raise ValueError(f"{observation} is out of range")
-    vector = np.zeros(counts.sum(), np.float32)
-    vector[np.cumsum(counts) - counts + indices.astype(int)] = 1
+        raise ValueError(f"{value} is out of range")
+    vector = np.zeros((*lead, leaf.width), np.float32)
+    np.put_along_axis(vector, np.cumsum(counts) - counts + indices.astype(int), 1, -1)
     return vector
 
 
-def _channel_axis(space: Space) -> int | None:
-    """Where a picture keeps its channels: 0, 2, or -1 for nowhere. None if the space is no picture."""
-    if space["kind"] != "Box" or space["range"] is None:
-        return None
-    shape, (low, high) = space["shape"], space["range"]
-    whole_numbers = np.dtype(space["dtype"]).kind != "f"
-    if low != 0 or not (0 < high <= 255 if whole_numbers else high in (1, 255)):
-        return None
-    if len(shape) == 2 and min(shape) >= _SMALLEST_SIDE:
-        return -1 if whole_numbers or max(shape) <= 2 * min(shape) else None  # a long strip of floats is a table
-    if len(shape) == 3 and shape[2] in _CHANNELS and min(shape[:2]) >= _SMALLEST_SIDE:
-        return 2
-    if len(shape) == 3 and shape[0] in _CHANNELS and min(shape[1:]) >= _SMALLEST_SIDE:
-        return 0
-    return None
-
-
-class Images:
-    """Gives uint8 of [height, width, channels], over the whole range 0 to 255."""
-
-    dtype: type = np.uint8
-
-    def __init__(self, space: Space, side: int | None, greyscale: bool) -> None:
-        self._raw_shape = tuple(space["shape"])
-        self._axis = _channel_axis(space)
-        self._gain = 255 / space["range"][1]
-        height, width, channels = self._channels_last(np.empty(self._raw_shape, np.uint8)).shape
-        if side is None and max(height, width) > _LARGEST_UNRESIZED_SIDE:
-            side = _DEFAULT_SIDE
-        # A fourth channel is kept: it may be alpha, but it may as well be depth or a stacked frame.
-        self.shape: tuple[int, ...] = (side or height, side or width, 1 if greyscale else channels)
-
-    def _channels_last(self, image: np.ndarray) -> np.ndarray:
-        if self._axis == -1:
-            return image[..., None]
-        return np.moveaxis(image, 0, -1) if self._axis == 0 else image
-
-    def __call__(self, observation: Any) -> np.ndarray:
-        image = np.asarray(observation)
-        if image.shape != self._raw_shape:
-            raise Refusal(
-                f"The image has shape {image.shape}, but observation_space has {self._raw_shape}. Make them agree."
-            )
-        if image.dtype != np.uint8 or self._gain != 1:
-            if not np.isfinite(image).all():
-                raise NonFinite(f"observation{np.argwhere(~np.isfinite(image))[0].tolist()} is not finite")
-            image = np.clip(np.rint(image * self._gain), 0, 255).astype(np.uint8)
-        image = np.array(self._channels_last(image), order="C")
-        if image.shape == self.shape:
-            return image
-        import cv2  # only those who resize pay for it
-
-        if image.shape[2] != self.shape[2]:
-            image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY if image.shape[2] == 3 else cv2.COLOR_RGBA2GRAY)
-        return cv2.resize(image, self.shape[1::-1], interpolation=cv2.INTER_AREA).reshape(self.shape)
-
-
 class Observer:
-    """Encodes one episode's observations and stacks the latest along the last axis, oldest first."""
+    """Encodes observations, and stacks the latest along each field's last axis, oldest first."""
 
-    def __init__(self, space: Space, stack: int = 1, side: int | None = None, greyscale: bool = False) -> None:
-        self.is_image = _channel_axis(space) is not None
-        if not self.is_image and (side is not None or greyscale):
-            raise Refusal(
-                "FRAME_SIZE and GREYSCALE need an image: a Box of uint8, or of floats from 0 to 1, at least "
-                f"{_SMALLEST_SIDE} pixels a side, with 1, 3 or 4 channels. Remove them, or set FROM_PIXELS=True."
-            )
-        self.encode = Images(space, side, greyscale) if self.is_image else Vectors(space)
-        self.shape = (*self.encode.shape[:-1], self.encode.shape[-1] * stack)
-        self.dtype = self.encode.dtype
-        self._stack = stack
-        self._stacked: np.ndarray | None = None
+    def __init__(self, space: Space, wiring: Wiring, actions: Actions) -> None:
+        self._stack = wiring.frame_stack
+        self.vectors, self.cameras = _encoders(space, wiring)
+        self.encoders: dict[str, Vector | images.Image] = {**self.vectors, **self.cameras}
+        fields = {
+            name: (encode.dtype, (*encode.shape[:-1], encode.shape[-1] * self._stack))
+            for name, encode in self.encoders.items()
+        }
+        wanted = {"last_action": actions.rate_limit is not None, "suggestion": wiring.has_controller}
+        fields |= {name: (np.float32, (actions.size,)) for name in wanted if wanted[name]}
+        fields |= {"mask": (np.bool_, (actions.size,))} if actions.choices else {}
+        self.dtype = np.dtype([(name, *form) for name, form in fields.items()], align=True)
+        # Under RESIDUAL the suggestion shows the critic the controller's hidden state.
+        self.for_critic = [
+            name for name in fields if name == "privileged" or (name == "suggestion" and wiring.residual)
+        ]
+        self.for_actor = [name for name in fields if name not in ("privileged", "suggestion", "mask")]
 
-    def reset(self) -> None:
-        self._stacked = None
+    def shapes(self, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
+        return {name: self.dtype[name].shape for name in names}
 
-    def __call__(self, observation: Any) -> np.ndarray:
-        frame = self.encode(observation)
+    def width(self, names: Iterable[str]) -> int:
+        return sum(math.prod(shape) for shape in self.shapes(names).values())
+
+    def blank(self, *lead: int) -> np.ndarray:
+        observations = np.zeros(lead, self.dtype)
+        if "mask" in (self.dtype.names or ()):
+            observations["mask"] = True
+        return observations
+
+    def __call__(
+        self, observation: object, previous: np.ndarray | None, lead: tuple[int, ...] = (), skip: str = ""
+    ) -> np.ndarray:
+        """`previous` is None at an episode's start. The field `skip`, and those with no encoder, stay blank."""
+        encoded = self.blank(*lead)
+        for name, encode in self.encoders.items():
+            if name != skip:
+                encoded[name] = self.stacked(encode(observation, lead), None if previous is None else previous[name])
+        return encoded
+
+    def stacked(self, frame: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
         if self._stack == 1:
             return frame
-        if self._stacked is None:
-            self._stacked = np.concatenate([frame] * self._stack, -1)
+        older = [frame] * (self._stack - 1) if previous is None else [previous[..., frame.shape[-1] :]]
+        return np.concatenate([*older, frame], -1)
+
+    def latest(self, observations: np.ndarray) -> np.ndarray:
+        """The newest frame of the vector, and then of what is privileged: the columns of a log."""
+        parts = [observations[name][..., -encode.shape[0] :] for name, encode in self.vectors.items()]
+        return np.concatenate([np.zeros((*observations.shape, 0), np.float32), *parts], -1)
+
+    def feature_names(self) -> list[str]:
+        return [name for encode in self.vectors.values() for name in encode.names()]
+
+    def __str__(self) -> str:
+        words = {"vector": "{0[0]} features", "privileged": "{0[0]} features for the critic alone"}
+        shapes = self.shapes(self.encoders)
+        return " and ".join(words.get(name, "an image of {0}").format(shape) for name, shape in shapes.items())
+
+
+def _encoders(space: Space, wiring: Wiring) -> tuple[dict[str, Vector], dict[str, images.Image]]:
+    parts = [(place, leaf) for place, leaf in leaves(space) if leaf.width]
+    keys = list(dict.fromkeys(str(place[0]) for place, _ in parts if place))
+    named_images = wiring.images if isinstance(wiring.images, tuple) else ()
+    for setting, names in (("IMAGES", named_images), ("CRITIC_ONLY", wiring.critic_only)):
+        if unknown := [name for name in names if name not in keys]:
+            remedy = f"Its keys are {', '.join(keys)}." if keys else "Only a Dict observation has keys."
+            raise Refusal(f"{setting} names {unknown[0]!r}, which the observation does not have. {remedy}")
+    vectors: dict[str, list[tuple[Place, Leaf]]] = {"vector": [], "privileged": []}
+    cameras: dict[str, images.Image] = {}
+    for place, leaf in parts:
+        key = str(place[0]) if place else None
+        named = key in named_images or (wiring.images is True and not place)
+        if named and images.channel_axis(leaf) is None:
+            raise Refusal(f"IMAGES names {_label(place)}, which is {leaf}. An image is {images.FORMS}.")
+        found = wiring.images in (None, True) and images.looks_like_a_picture(leaf, wiring)
+        if key in wiring.critic_only:
+            vectors["privileged"].append((place, leaf))
+        elif isinstance(leaf, Box) and (named or found):
+            cameras[f"image_{len(cameras)}"] = images.Image(place, leaf, wiring)
         else:
-            self._stacked = np.concatenate([self._stacked[..., frame.shape[-1] :], frame], -1)
-        return self._stacked
+            vectors["vector"].append((place, leaf))
+    if len(cameras) > _MOST_CAMERAS:
+        raise Refusal(f"The observation has {len(cameras)} images. Give at most {_MOST_CAMERAS}.")
+    if not (cameras or vectors["vector"]):
+        raise Refusal("The policy would have nothing to observe. Give it a feature that is not in CRITIC_ONLY.")
+    if not cameras and (wiring.frame_size is not None or wiring.greyscale):
+        raise Refusal(
+            f"FRAME_SIZE and GREYSCALE need an image: {images.FORMS}. Remove them, name it in IMAGES, or set "
+            "FROM_PIXELS=True."
+        )
+    return {name: Vector(own) for name, own in vectors.items() if own}, cameras

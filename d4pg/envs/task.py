@@ -1,49 +1,52 @@
 """What a learner and a stored policy know of an environment."""
 
+import functools
 from dataclasses import dataclass
-from typing import Any
 
+from d4pg.envs.actions import Actions
 from d4pg.envs.observations import Observer
-from d4pg.envs.spaces import Actions, Space
-
-
-@dataclass(frozen=True)
-class Controls:
-    """How a policy is wired to its simulator."""
-
-    action_repeat: int = 1
-    max_episode_steps: int | None = None
-    frame_stack: int = 1
-    frame_size: int | None = None
-    greyscale: bool = False
-    from_pixels: bool = False
-
-    @classmethod
-    def of(cls, settings: Any) -> "Controls":
-        s = settings
-        return cls(s.ACTION_REPEAT, s.MAX_EP_LENGTH, s.FRAME_STACK, s.FRAME_SIZE, s.GREYSCALE, s.FROM_PIXELS)
+from d4pg.envs.spaces import Box, Space, leaves, space_from_json, whole_numbers
+from d4pg.envs.wiring import Wiring
 
 
 @dataclass(frozen=True)
 class Task:
     observation_space: Space
     action_space: Space
-    controls: Controls
+    wiring: Wiring
     reward_gain: float = 1.0  # what an older wrapper's normalise_reward() multiplies by
+    masked: bool = False
+    has_goals: bool = False
+    vector_size: int = 0  # of a vector environment
+    step_seconds: float | None = None  # of simulated time
 
+    @functools.cached_property
+    def actions(self) -> Actions:
+        return Actions(self.action_space, self.wiring)
+
+    @functools.cached_property
     def observer(self) -> Observer:
-        controls = self.controls
-        return Observer(self.observation_space, controls.frame_stack, controls.frame_size, controls.greyscale)
-
-    def actions(self, trained_for: Space | None = None) -> Actions:
-        return Actions(self.action_space, trained_for)
+        return Observer(self.observation_space, self.wiring, self.actions)
 
     def fits(self, other: "Task") -> bool:
         """Whether a network made for one can run on the other."""
-        actions, others = self.actions(), other.actions()
-        same_actions = (actions.discrete, actions.size) == (others.discrete, others.size)
-        return same_actions and self.observer().shape == other.observer().shape
+        return self._outline() == other._outline()
+
+    def _outline(self) -> tuple:
+        heads = [getattr(leaf, "counts", leaf.width) for _, leaf in leaves(self.action_space)]
+        return heads, self.observer.shapes(self.observer.for_actor)
+
+    def __str__(self) -> str:
+        return f"observations {self.observation_space} and actions {self.action_space}"
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Task":
-        return cls(**{**stored, "controls": Controls(**stored["controls"])})
+    def from_json(cls, stored: dict) -> "Task":
+        """Raises ValueError or TypeError for what no environment would give."""
+        spaces = {name: space_from_json(stored[name]) for name in ("observation_space", "action_space")}
+        task = cls(**{**stored, **spaces, "wiring": Wiring.from_json(stored["wiring"])})
+        whole_numbers([task.vector_size], 0)
+        boxes = [leaf for _, leaf in leaves(task.action_space) if isinstance(leaf, Box)]
+        numbers = (abs(task.reward_gain), 1 if task.step_seconds is None else task.step_seconds)
+        if any(len(box.low) != box.width for box in boxes) or not all(0 < number < 1e300 for number in numbers):
+            raise ValueError("its task is out of range")
+        return task

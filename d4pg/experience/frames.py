@@ -2,14 +2,30 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from d4pg.envs.task import Task
 from d4pg.experience.ring import Ring
 from d4pg.records import Rollout
 
-IMAGE_FIELDS = ("observations", "next_observations")
+FRAMES = "frames"  # the field of a stored observation that stands for all its cameras
+
+
+def stored_type(task: Task) -> np.dtype:
+    """Of an observation in a replay, where images are their frames' serial numbers."""
+    observer = task.observer
+    if not observer.cameras:
+        return observer.dtype
+    others = [(name, observer.dtype[name]) for name in observer.dtype.names or () if name not in observer.cameras]
+    return np.dtype([(FRAMES, np.int64, (task.wiring.frame_stack,)), *others], align=True)
+
+
+def frame_type(task: Task) -> np.dtype | None:
+    """One picture from each camera."""
+    cameras = task.observer.cameras
+    return np.dtype([(name, np.uint8, camera.shape) for name, camera in cameras.items()]) if cameras else None
 
 
 class Framed(NamedTuple):
@@ -21,39 +37,43 @@ class Framed(NamedTuple):
 class FramePacker:
     """Numbers an agent's frames, and lets another packer work on the numbers."""
 
-    def __init__(self, packer: Callable[[Rollout, Any], np.ndarray | None], stack: int) -> None:
-        self._packer, self._stack = packer, stack
+    def __init__(self, packer: Callable[..., np.ndarray | None], task: Task) -> None:
+        self._packer, self._task, self._stack = packer, task, task.wiring.frame_stack
         self._count = 0
         self._stacks: dict[int, list[int]] = {}  # of each environment, now
 
     def __call__(self, rollout: Rollout, network: object = None) -> Framed:
-        channels = rollout.observations.shape[-1] // self._stack
-        frames: list[np.ndarray] = []
+        cameras, frames = self._task.observer.cameras, []
 
-        def number(stacked: np.ndarray) -> int:
-            frames.append(stacked[..., -channels:])
+        def number(observation: np.ndarray) -> int:
+            frames.append(tuple(observation[name][..., -camera.shape[-1] :] for name, camera in cameras.items()))
             return self._count + len(frames) - 1
 
-        # A step that was not taken points at a recent frame, and is never learnt from.
-        before, after = np.full((2, *rollout.valid.shape, self._stack), self._count - 1)
+        before, after = (self._without_images(own) for own in (rollout.observations, rollout.next_observations))
         for row, column in zip(*np.nonzero(rollout.valid), strict=True):
             if rollout.first[row, column]:
                 self._stacks[column] = [number(rollout.observations[row, column])] * self._stack
-            before[row, column] = self._stacks[column]
+            before[FRAMES][row, column] = self._stacks[column]
             self._stacks[column] = [*self._stacks[column][1:], number(rollout.next_observations[row, column])]
-            after[row, column] = self._stacks[column]
+            after[FRAMES][row, column] = self._stacks[column]
         self._count += len(frames)
         rows = self._packer(dataclasses.replace(rollout, observations=before, next_observations=after), network)
-        shape = (-1, *rollout.observations.shape[2:4], channels)
-        return Framed(rows, np.array(frames, np.uint8).reshape(shape), self._count)
+        return Framed(rows, np.array(frames, frame_type(self._task)), self._count)
+
+    def _without_images(self, observations: np.ndarray) -> np.ndarray:
+        stored = np.zeros(observations.shape, stored_type(self._task))
+        for name in stored.dtype.names or ():
+            # A step that was not taken points at a recent frame, and is never learnt from.
+            stored[name] = self._count - 1 if name == FRAMES else observations[name]
+        return stored
 
 
 class FrameStore:
     """Gives every agent's frames a serial number, and turns serial numbers back into stacks."""
 
-    def __init__(self, capacity: int, shape: tuple[int, ...], reach: int) -> None:
+    def __init__(self, capacity: int, dtype: np.dtype, reach: int) -> None:
         """`reach` is how many of an agent's earlier frames its next rows may refer to."""
-        self.ring = Ring(capacity, np.uint8, shape)
+        self.ring = Ring(capacity, dtype)
         self._reach = reach
         self._recent: dict[int, np.ndarray] = {}
 
@@ -62,15 +82,18 @@ class FrameStore:
         self.ring.add(framed.frames)
         known = np.concatenate([self._recent.get(agent, np.zeros(1, np.int64)), serials])
         self._recent[agent] = known[-self._reach :]
-        if framed.rows is not None:
-            for name in IMAGE_FIELDS:
-                framed.rows[name] = known.take(framed.rows[name] - framed.frame_count + len(known), mode="clip")
-        return framed.rows
+        if framed.rows is None:
+            return None
+        rows = framed.rows.copy()
+        for name in rows.dtype.names or ():
+            if name.endswith("observations"):
+                rows[name][FRAMES] = known.take(rows[name][FRAMES] - framed.frame_count + len(known), mode="clip")
+        return rows
 
-    def stacks(self, serials: np.ndarray) -> np.ndarray:
-        """[..., stack] of serial numbers to [..., height, width, channels * stack]."""
-        frames = self.ring.rows
-        return np.concatenate([frames[part % len(frames)] for part in np.moveaxis(serials, -1, 0)], -1)
+    def stacks(self, serials: np.ndarray) -> dict[str, np.ndarray]:
+        """[..., stack] of serial numbers to each camera's [..., height, width, channels * stack]."""
+        frames = [self.ring.rows.take(part, mode="wrap") for part in np.moveaxis(serials % len(self.ring.rows), -1, 0)]
+        return {name: np.concatenate([part[name] for part in frames], -1) for name in self.ring.rows.dtype.names or ()}
 
     def holds(self, serials: np.ndarray) -> np.ndarray:
         return serials[..., 0] >= self.ring.added - len(self.ring.rows)

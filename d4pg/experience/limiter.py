@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from d4pg.records import Report
+
 
 @dataclass(frozen=True)
 class Pace:
@@ -15,12 +17,14 @@ class Pace:
     queued_jobs: int = 1  # at 2, an agent has its next job while the learner is busy
     off_policy: bool = False  # any steps will do: the warm-up's, and those of a job cut short
     episodes_per_weights: int | None = None
+    head_start: int = 0  # updates that are made before any step has to pay for them
 
 
 class Limiter:
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
-        self.credit = 0.0  # steps that have arrived, and that no update has yet been made for
+        # Steps that have arrived, and that no update has yet been made for.
+        self.credit = pace.head_start * pace.steps_per_update
 
     def may_collect(self, steps_under_way: int) -> bool:
         return self.credit + steps_under_way < self._pace.lead
@@ -32,9 +36,11 @@ class Limiter:
         due = math.floor(earned + 1e-6) if more_to_come or pace.off_policy else math.ceil(earned - 1e-6)
         return pace.updates_per_call if due >= pace.updates_per_call else (0 if more_to_come else max(0, due))
 
-    def collected(self, steps: int, at_random: bool) -> None:
-        if self._pace.off_policy or not at_random:
-            self.credit += steps
+    def collected(self, report: Report) -> None:
+        if self._pace.off_policy:
+            self.credit += report.steps
+        elif not report.warm_up:
+            self.credit += report.slots
 
     def updated(self, count: int) -> None:
         self.credit = max(0.0, self.credit - count * self._pace.steps_per_update)

@@ -1,12 +1,7 @@
-"""Rollouts into N-step transitions."""
-
-from typing import Any
+"""Rollouts into transitions, which can be read over one step or over N, at any discount."""
 
 import numpy as np
 
-from d4pg.config.settings import Settings
-from d4pg.envs.task import Task
-from d4pg.experience.replay import Layout, stored_observation
 from d4pg.records import Rollout
 
 # N steps taken by an old policy understate what the new one would earn. That costs precision, but where a body can
@@ -14,31 +9,43 @@ from d4pg.records import Rollout
 _CAUTIOUS_EVERY = 3
 
 
-def _transition_type(observation: tuple[Any, tuple[int, ...]], action_size: int) -> np.dtype:
-    """One row of D4PG's replay. `observation` is a dtype and a shape."""
-    return np.dtype(
-        [
-            ("observations", *observation),
-            ("next_observations", *observation),
-            ("actions", np.float32, (action_size,)),
-            ("rewards", np.float32),  # the discounted sum
-            ("discounts", np.float32),  # of the value of next_observations: zero after a termination
-        ]
-    )
+def transition_type(observation: np.dtype, action_size: int, steps: int) -> np.dtype:
+    """One row of D4PG's replay."""
+    fields = [
+        ("observations", observation),
+        ("next_observations", observation),
+        *([("last_observations", observation)] if steps > 1 else []),
+        ("actions", np.float32, (action_size,)),
+        ("rewards", np.float32, (steps,)),
+        ("steps", np.int16),  # to the last observation
+        ("terminated", bool),  # there
+        ("cautious", bool),  # it spans all its steps even when it is old
+    ]
+    return np.dtype(fields, align=True)
 
 
-def transition_layout(settings: Settings, task: Task) -> Layout:
-    reach = 2 * settings.envs_per_agent * (settings.N_STEP_RETURNS + settings.FRAME_STACK + 1)
-    row_type = _transition_type(stored_observation(task), task.actions().size)
-    return Layout(row_type, task, 1, reach, settings.N_STEP_WINDOW)
+def spanning(rows: np.ndarray, far: np.ndarray, discount: float) -> dict[str, np.ndarray]:
+    """Each row over all of its steps where `far`, and over one elsewhere."""
+    steps, most = np.where(far, rows["steps"], 1), rows["rewards"].shape[-1]
+    powers = discount ** np.arange(most + 1)
+    ends = rows["terminated"] & (steps == rows["steps"])
+    return {
+        "rewards": np.where(far, rows["rewards"] @ powers[:-1], rows["rewards"][..., 0]),
+        "discounts": powers[steps] * ~ends,  # of the value at the end
+    }
+
+
+def one_step(rollout: Rollout, steps: int) -> np.ndarray:
+    """The valid steps, as rows that have room for `steps` rewards."""
+    starts, columns = np.nonzero(rollout.valid)
+    return _transitions(rollout, starts, starts, columns, steps)
 
 
 class NStepPacker:
     """Holds back the last steps of each rollout until their N rewards, or their episode's end, have come."""
 
-    def __init__(self, steps: int, discount: float, paired: bool = False) -> None:
-        """`paired` gives rows of [transitions, 2]: each transition as it is learnt from while new, and once old."""
-        self._steps, self._discount, self._paired = steps, discount, paired
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
         self._packed, self._has_terminated = 0, False
         self._held: Rollout | None = None
         self._held_waiting = np.zeros(0, bool)
@@ -47,7 +54,7 @@ class NStepPacker:
         waiting = rollout.valid
         if self._held is not None:
             waiting = np.concatenate([self._held_waiting, waiting])
-            rollout = Rollout.join([self._held, rollout], axis=0)
+            rollout = Rollout.join([self._held, rollout])
         length = len(waiting)
         time = np.arange(length)[:, None]
         next_stop = np.minimum.accumulate(np.where(rollout.stops(), time, length)[::-1])[::-1]
@@ -56,24 +63,21 @@ class NStepPacker:
         tail = slice(max(0, length - self._steps + 1), None)
         self._held, self._held_waiting = rollout.map(lambda array: array[tail]), (waiting & ~complete)[tail]
         starts, columns = np.nonzero(waiting & complete)
-        lasts = last[starts, columns]
-        if not self._paired:
-            return self._transitions(rollout, starts, lasts, columns)
+        rows = _transitions(rollout, starts, last[starts, columns], columns, self._steps)
         self._has_terminated |= bool(rollout.terminated.any())
-        cautious = self._has_terminated & ((self._packed + np.arange(len(starts))) % _CAUTIOUS_EVERY == 0)
-        self._packed += len(starts)
-        both = np.column_stack([lasts, np.where(cautious, lasts, starts)])
-        return self._transitions(rollout, starts.repeat(2), both.ravel(), columns.repeat(2)).reshape(-1, 2)
-
-    def _transitions(self, rollout: Rollout, starts: np.ndarray, lasts: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        observation = (rollout.observations.dtype, rollout.observations.shape[2:])
-        rows = np.empty(len(starts), _transition_type(observation, rollout.actions.shape[2]))
-        offsets = np.arange(self._steps)
-        times = starts[:, None] + offsets
-        rewards = rollout.rewards[np.minimum(times, lasts[:, None]), columns[:, None]]
-        rows["observations"] = rollout.observations[starts, columns]
-        rows["next_observations"] = rollout.next_observations[lasts, columns]
-        rows["actions"] = rollout.actions[starts, columns]
-        rows["rewards"] = (rewards * (times <= lasts[:, None]) * self._discount**offsets).sum(1)
-        rows["discounts"] = self._discount ** (lasts - starts + 1) * ~rollout.terminated[lasts, columns]
+        rows["cautious"] = self._has_terminated & ((self._packed + np.arange(len(rows))) % _CAUTIOUS_EVERY == 0)
+        self._packed += len(rows)
         return rows
+
+
+def _transitions(rollout: Rollout, starts: np.ndarray, lasts: np.ndarray, columns: np.ndarray, most: int) -> np.ndarray:
+    rows = np.zeros(len(starts), transition_type(rollout.observations.dtype, rollout.actions.shape[2], most))
+    times = starts[:, None] + np.arange(most)
+    rows["observations"] = rollout.observations[starts, columns]
+    rows["next_observations"] = rollout.next_observations[starts, columns]
+    if most > 1:
+        rows["last_observations"] = rollout.next_observations[lasts, columns]
+    rows["actions"] = rollout.actions[starts, columns]
+    rows["rewards"] = rollout.rewards[np.minimum(times, lasts[:, None]), columns[:, None]] * (times <= lasts[:, None])
+    rows["steps"], rows["terminated"] = lasts - starts + 1, rollout.terminated[lasts, columns]
+    return rows

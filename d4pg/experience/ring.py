@@ -2,18 +2,18 @@
 
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from d4pg.files import Archive
+from d4pg.files import Arrays
 
 _CHUNK_BYTES = 4_000_000
 
 
 class Ring:
-    def __init__(self, capacity: int, dtype: Any, shape: tuple[int, ...] = ()) -> None:
-        self.rows = np.zeros((capacity, *shape), dtype)  # pages cost memory only once written
+    def __init__(self, capacity: int, dtype: DTypeLike) -> None:
+        self.rows = np.zeros(capacity, dtype)  # pages cost memory only once written
         self.added = 0
         self._chunk = max(1, _CHUNK_BYTES // self.rows[:1].nbytes)
         self._lock = threading.Lock()
@@ -60,10 +60,12 @@ class Ring:
                 if number in self._owed and self._owed[number] is None:
                     self._owed[number] = self.rows[number * self._chunk : (number + 1) * self._chunk].copy()
 
-    def restore(self, archive: Archive, name: str) -> None:
+    def restore(self, archive: Arrays, name: str) -> None:
         self.added = int(archive[f"{name}/added"])
         start = number = 0
         while start < len(self):
             chunk = archive[f"{name}/{number}"]
+            if chunk.dtype != self.rows.dtype or not len(chunk):
+                raise ValueError("its replay does not fit its settings")
             self.rows[start : start + len(chunk)] = chunk
             start, number = start + len(chunk), number + 1

@@ -1,1 +1,1 @@
-"""Networks, losses and learners: the only package that imports TensorFlow. Private."""
+"""What learners share: Keras blocks, optimisers, and the translation of a model to a graph. Private."""

@@ -1,29 +1,33 @@
 """What the main loop asks of a learner, and the part that all algorithms share."""
 
 import abc
+import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, SupportsFloat
 
 import numpy as np
 import tensorflow as tf
 
-from d4pg.acting.network import Network
+from d4pg.acting.exploration import between
 from d4pg.config.settings import Settings
 from d4pg.envs.task import Task
 from d4pg.errors import Diverged
 from d4pg.experience.limiter import Pace
 from d4pg.experience.replay import Replay
-from d4pg.experience.statistics import Normaliser, Statistics
-from d4pg.files import Archive
-from d4pg.records import Report
+from d4pg.experience.statistics import CLIP, Moments, Statistics
+from d4pg.files import Arrays, Json
+from d4pg.learning import startup
+from d4pg.policy.network import Network, Normaliser
+from d4pg.policy.stored import StoredPolicy
+from d4pg.records import Report, Rollout
+
+_LEAST_INHERITED_STEPS = 20_000
 
 
-def compiled(function: Callable[..., Any], task: Task) -> Any:
-    """With XLA, except for convolutions on a CPU, where TensorFlow's own kernels are several times faster."""
-    use_xla = not task.observer().is_image or bool(tf.config.get_visible_devices("GPU"))
-    return tf.function(function, jit_compile=use_xla, autograph=False)
+def compiled(function: Callable[..., object], task: Task) -> Any:
+    return tf.function(function, jit_compile=startup.suits_xla(bool(task.observer.cameras)), autograph=False)
 
 
 class Learner(abc.ABC):
@@ -32,11 +36,9 @@ class Learner(abc.ABC):
     def __init__(self, settings: Settings, task: Task, pace: Pace) -> None:
         self.settings, self.task, self.pace = settings, task, pace
         self.rng = np.random.default_rng(settings.RANDOM_SEED)
-        if settings.REPRODUCIBLE and tf.config.get_visible_devices("GPU"):  # there, sums have no fixed order
+        if settings.REPRODUCIBLE and startup.gpu():  # there, sums have no fixed order
             tf.config.experimental.enable_op_determinism()
-        observer = task.observer()
-        self._is_image = observer.is_image
-        self.statistics = Statistics.empty(observer.shape)
+        self.statistics, self.discount = Statistics(), settings.discount
         self._recorded: dict[str, list[float]] = defaultdict(list)
 
     @abc.abstractmethod
@@ -64,26 +66,51 @@ class Learner(abc.ABC):
     @abc.abstractmethod
     def summary(self) -> str: ...
 
+    @property
+    def steps_taken(self) -> int:
+        return self.statistics.rewards.count
+
     def take(self, agent: int, report: Report) -> None:
         self.statistics += report.statistics
         if report.experience is not None:
             self._store(agent, report.experience)
 
+    def start_from(self, policy: StoredPolicy) -> None:
+        """Subclasses take its weights. Its normaliser counts for as many steps as it was made from."""
+        observations = {
+            name: Moments.giving(own.mean, own.scale, self.inherited_steps(policy))
+            for name, own in policy.network.normalisers.items()
+            if own.mean.shape
+        }
+        self.statistics = dataclasses.replace(self.statistics, observations=observations)
+
+    def demonstrate(self, log: Rollout) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def inherited_steps(policy: StoredPolicy) -> int:
+        return max(_LEAST_INHERITED_STEPS, int(policy.origin.get("env_steps", 0)))
+
     def replay_size(self) -> int:
         return 0 if self.replay is None else self.replay.steps
 
-    def normaliser(self) -> Normaliser:
-        if self._is_image:
-            return Normaliser.fixed(1 / 255)
-        return self.statistics.normaliser() if self.settings.NORMALISE_OBSERVATIONS else Normaliser.fixed(1)
+    def normalisers(self) -> dict[str, Normaliser]:
+        observer = self.task.observer
+        found = {name: Normaliser.fixed(1 / 255 if name in observer.cameras else 1) for name in observer.for_actor}
+        found |= {name: Normaliser.fixed(1) for name in observer.for_critic}
+        for name, shape in observer.shapes(observer.vectors).items() if self.settings.NORMALISE_OBSERVATIONS else ():
+            moments = self.statistics.observations.get(name)
+            blank = Normaliser(np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.array(CLIP, np.float32))
+            found[name] = moments.normaliser() if moments and moments.count else blank
+        return found
 
     def rates(self, progress: float) -> np.ndarray:
         """The actor's and the critic's."""
         s = self.settings
-        fraction = 1 + (s.LEARNING_RATE_END - 1) * progress
+        fraction = between(1, s.LEARNING_RATE_END, progress)
         return np.array([s.ACTOR_LEARNING_RATE * fraction, s.CRITIC_LEARNING_RATE * fraction], np.float32)
 
-    def record(self, metrics: dict[str, Any]) -> None:
+    def record(self, metrics: Mapping[str, SupportsFloat]) -> None:
         for name, value in metrics.items():
             number = float(value)
             if not np.isfinite(number):
@@ -95,22 +122,26 @@ class Learner(abc.ABC):
         recorded, self._recorded = self._recorded, defaultdict(list)
         return {name: float(np.mean(values)) for name, values in recorded.items()}
 
-    def snapshot(self) -> tuple[dict[str, Any], Iterable[tuple[str, np.ndarray]]]:
+    def snapshot(self) -> tuple[Json, Iterable[tuple[str, np.ndarray]]]:
         """The whole state, as JSON and arrays. Training may go on while the arrays are being read."""
         arrays = {name: variable.numpy() for name, variable in self._named_variables()}
         for name, array in arrays.items():
             if not np.isfinite(array).all():
                 raise Diverged(f"{name} is not finite")
-        state = {"rng": self.rng.bit_generator.state, "statistics": self.statistics.to_json()}
-        return state, itertools.chain(arrays.items(), () if self.replay is None else self.replay.snapshot())
+        state = {
+            "rng": self.rng.bit_generator.state,
+            "statistics": self.statistics.to_json(),
+            "discount": self.discount,
+        }
+        return state, itertools.chain(arrays.items(), () if self.replay is None else self.replay.snapshot("replay"))
 
-    def restore(self, state: dict[str, Any], archive: Archive) -> None:
+    def restore(self, state: Json, archive: Arrays) -> None:
         self.rng.bit_generator.state = state["rng"]
-        self.statistics = Statistics.from_json(state["statistics"])
+        self.statistics, self.discount = Statistics.from_json(state["statistics"]), state["discount"]
         for name, variable in self._named_variables():
             variable.assign(archive[name])
         if self.replay is not None:
-            self.replay.restore(archive)
+            self.replay.restore(archive, "replay")
 
     def _named_variables(self) -> list[tuple[str, tf.Variable]]:
         groups = self.variables().items()

@@ -7,12 +7,17 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from d4pg.errors import Refusal
+
 # Keras imports these if they are installed, for features that we do not use. They take over a second.
 OPTIONAL_IMPORTS = ("scipy", "matplotlib", "pandas", "jax", "torch", "IPython", "sklearn")
 
 
-def start(threads: int, use_gpu: bool = True, without: Sequence[str] = ()) -> None:
-    """`without` hides modules from Keras for good, so it suits only a process that is ours alone."""
+def start(threads: int, device: str = "auto", without: Sequence[str] = ()) -> None:
+    """`device` is DEVICE, or "aside" for the CPU where that can still be chosen.
+
+    `without` hides modules from Keras for good, so it suits only a process that is ours alone.
+    """
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     with _hidden(without), _no_garbage_collection(), standard_error_held():
@@ -24,14 +29,34 @@ def start(threads: int, use_gpu: bool = True, without: Sequence[str] = ()) -> No
             tf.config.threading.set_intra_op_parallelism_threads(threads)
             tf.config.threading.set_inter_op_parallelism_threads(1)
         with contextlib.suppress(RuntimeError):
-            if not use_gpu:
+            if device in ("cpu", "aside"):
                 tf.config.set_visible_devices([], "GPU")
             for gpu in tf.config.get_visible_devices("GPU"):
                 tf.config.experimental.set_memory_growth(gpu, True)
         tf.get_logger().setLevel("ERROR")
-        tf.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.zeros(1))  # XLA greets on first use
+        if suits_xla(convolves=False):
+            tf.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.zeros(1))  # XLA greets on first use
     if keras.backend.backend() != "tensorflow":
-        raise RuntimeError("Keras was imported with another backend. Set KERAS_BACKEND=tensorflow.")
+        raise Refusal("Keras was imported with another backend. Set KERAS_BACKEND=tensorflow.")
+    if device == "gpu" and not gpu():
+        raise Refusal(
+            'DEVICE="gpu", but TensorFlow sees no GPU. On Linux, run `pip install ".[gpu]"`; or remove DEVICE.'
+        )
+    if device == "cpu" and gpu():
+        raise Refusal('DEVICE="cpu" comes too late: this program has already used the GPU. Start it again.')
+
+
+def gpu() -> str | None:
+    """The name of the GPU that the learner uses, if any."""
+    import tensorflow as tf
+
+    found = tf.config.get_visible_devices("GPU")
+    return tf.config.experimental.get_device_details(found[0]).get("device_name", found[0].name) if found else None
+
+
+def suits_xla(convolves: bool) -> bool:
+    """Apple's Metal plug-in has no XLA. On a CPU, TensorFlow's own convolutions are several times faster."""
+    return sys.platform != "darwin" if gpu() else not convolves
 
 
 @contextlib.contextmanager

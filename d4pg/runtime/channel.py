@@ -20,7 +20,7 @@ class Channel:
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self._outbox.append(memoryview(len(data).to_bytes(_HEADER_BYTES) + data))
         self.flush()

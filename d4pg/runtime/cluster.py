@@ -28,13 +28,13 @@ _UNCHANGED = "unchanged"
 class RayLink:
     """One call is under way at a time, and each returns one message."""
 
-    def __init__(self, actor: Any, make_worker: Callable[[], Worker], publish: Callable[[Any], Any]) -> None:
+    def __init__(self, actor: Any, make_worker: Callable[[], Worker], publish: Callable[[object], object]) -> None:
         self.actor, self._publish = actor, publish
-        self._jobs: deque[tuple[Any, Any]] = deque()
-        self._shared: Any = None
+        self._jobs: deque[tuple[object, object]] = deque()
+        self._shared: object = None
         self.call = actor.begin.remote(d4pg.__version__, pickle.dumps(make_worker))
 
-    def send(self, job: Any, shared: Any) -> None:
+    def send(self, job: object, shared: object) -> None:
         self._jobs.append((job, _UNCHANGED if shared is self._shared else self._publish(shared)))
         self._shared = shared
         if self.call is None:
@@ -72,7 +72,7 @@ def _host_class() -> type:
     """Defined in a function so that it travels by value: it must run where d4pg is missing or differs."""
 
     class Host:
-        def begin(self, version: str, recipe: bytes) -> Any:
+        def begin(self, version: str, recipe: bytes) -> object:
             import pickle
             import socket
             import sys
@@ -92,10 +92,10 @@ def _host_class() -> type:
             self.stage = Stage(pickle.loads(recipe)())
             return self.stage.advance()
 
-        def take(self, job: Any, shared: Any) -> Any:
+        def take(self, job: object, shared: object) -> object:
             return self.stage.take(job, shared)
 
-        def advance(self) -> Any:
+        def advance(self) -> object:
             return self.stage.advance()
 
         def close(self) -> None:
@@ -108,10 +108,11 @@ class Stage:
     """A worker's side of a RayLink."""
 
     def __init__(self, worker: Worker) -> None:
-        self.worker, self._shared = worker, None
+        self.worker = worker
+        self._shared: object = None
         self._work: Iterator[Message] = iter([Ready()])
 
-    def take(self, job: Any, shared: Any) -> Message:
+    def take(self, job: object, shared: object) -> Message:
         self._shared = self._shared if isinstance(shared, str) else shared
         self._work = perform(self.worker, job, self._shared, RayLauncher.beat_seconds)
         return self.advance()
@@ -134,14 +135,14 @@ class RayLauncher:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         import ray
 
-        environment: dict[str, Any] = {"env_vars": ONE_THREAD}
+        environment: dict[str, object] = {"env_vars": ONE_THREAD}
         if folder is not None:
             environment |= {"working_dir": str(folder), "excludes": _not_shipped(folder)}
         if ray.is_initialized():
             raise Refusal("This program has already called ray.init(). Leave that to d4pg, and give it RAY_ADDRESS.")
         _connect(address, environment)
         self._actors = ray.remote(scheduling_strategy="SPREAD")(_host_class())
-        self._published: deque[tuple[Any, Any]] = deque(maxlen=4)
+        self._published: deque[tuple[object, object]] = deque(maxlen=4)
 
     def start(self, make_worker: Callable[[], Worker], reserve_core: bool) -> RayLink:
         return RayLink(self._actors.options(num_cpus=int(reserve_core)).remote(), make_worker, self._publish)
@@ -165,7 +166,7 @@ class RayLauncher:
             ray.wait([link.actor.close.remote() for link in links], num_returns=len(links), timeout=_CLOSING_SECONDS)
         ray.shutdown()  # its actors end with the job
 
-    def _publish(self, shared: Any) -> Any:
+    def _publish(self, shared: object) -> object:
         """Puts each object into the store once, however many workers get it."""
         import ray
 
@@ -182,10 +183,11 @@ def _not_shipped(folder: Path) -> list[str]:
     return _NOT_SHIPPED + [f"/{glob.escape(mark.parent.relative_to(folder).as_posix())}/" for mark in marks]
 
 
-def _connect(address: str | None, environment: dict[str, Any]) -> None:
+def _connect(address: str | None, environment: dict[str, object]) -> None:
     import ray
 
-    address = address.strip() if address else "auto"  # with none at all, Ray would start a cluster
+    # With none at all, or with "local" in its environment variable, Ray would start a cluster.
+    address = (address or os.environ.get("RAY_ADDRESS") or "auto").strip()
     if address != "auto" and not re.fullmatch(r"[^/\s]+:[0-9]+", address):
         raise Refusal(f"RAY_ADDRESS must be the head's host:port, such as 10.0.0.1:6379, not {address!r}.")
     problems: list[BaseException] = []

@@ -30,7 +30,7 @@ class Beat:
 
 @dataclass
 class Done:
-    result: Any
+    result: object
 
 
 @dataclass
@@ -45,7 +45,7 @@ Message = Ready | Beat | Done | Fault
 class Link(Protocol):
     """The main process's end of one worker."""
 
-    def send(self, job: Any, shared: Any) -> None:
+    def send(self, job: object, shared: object) -> None:
         """Queues a job. `shared` travels only when it is another object than the last time."""
 
     def kill(self) -> None: ...
@@ -65,7 +65,7 @@ class Launcher(Protocol):
         """Gives the workers a moment to close, and then ends them."""
 
 
-def perform(worker: Worker, job: Any, shared: Any, beat_seconds: float = BEAT_SECONDS) -> Iterator[Message]:
+def perform(worker: Worker, job: object, shared: object, beat_seconds: float = BEAT_SECONDS) -> Iterator[Message]:
     """Does a job: a Beat now and then, and at last Done or Fault."""
     last_beat, extra_seconds = time.monotonic(), None
     try:

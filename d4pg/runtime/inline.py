@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from d4pg.runtime.contract import BEAT_SECONDS, Beat, Message, Ready, Worker, perform
 
@@ -14,7 +13,7 @@ class InlineLink:
         self._worker: Worker | None = worker
         self._work: deque[Iterator[Message]] = deque([iter([Ready()])])
 
-    def send(self, job: Any, shared: Any) -> None:
+    def send(self, job: object, shared: object) -> None:
         assert self._worker is not None
         self._work.append(perform(self._worker, job, shared))
 

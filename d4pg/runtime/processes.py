@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
+from d4pg.console import forgive_closed_output
 from d4pg.runtime.channel import Channel
 from d4pg.runtime.contract import BEAT_SECONDS, Beat, Fault, Message, Ready, Worker, perform
 
@@ -32,6 +33,10 @@ _ANSWER_SECONDS = 1.0
 _CLOSING_SECONDS = 5.0  # for a simulator's close(), once its worker has answered that it is closing
 _SOCKET_BYTES = 4_000_000  # asked for; the system may give less
 _PR_SET_PDEATHSIG = 1
+# A terminal or a scheduler may send these to every process. The main one saves the run, and then ends its workers.
+_FOR_THE_MAIN_PROCESS = {
+    getattr(signal, name) for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+}
 
 
 def leave_if_imported_by_worker() -> None:
@@ -52,18 +57,18 @@ class ProcessLink:
         self.process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, os.getpid()))
         with theirs, _spawning():
             self.process.start()
-        self._shared: Any = None
+        self._shared: object = None
         self._killed = False
         self.post(make_worker)
 
     def fileno(self) -> int:
         return self.channel.fileno()
 
-    def send(self, job: Any, shared: Any) -> None:
+    def send(self, job: object, shared: object) -> None:
         self.post((job,) if shared is self._shared else (job, shared))
         self._shared = shared
 
-    def post(self, message: Any) -> None:
+    def post(self, message: object) -> None:
         with contextlib.suppress(OSError):  # a dead worker shows when we next read
             self.channel.send(message)
 
@@ -148,10 +153,14 @@ def _spawning() -> Iterator[None]:
     hidden = {"__file__": main.pop("__file__")} if not os.path.exists(main.get("__file__") or ".") else {}
     if masking := hasattr(signal, "pthread_sigmask"):
         multiprocessing.resource_tracker.ensure_running()  # it would undo the mask
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_MAIN_PROCESS)
+    # A worker of multiprocessing.Pool may not have children, lest they outlive it. Ours die with their parent.
+    current = multiprocessing.current_process()
+    daemon, current.daemon = current.daemon, False
     try:
         yield
     finally:
+        current.daemon = daemon
         if masking:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         main.update(hidden)
@@ -161,6 +170,7 @@ def _spawning() -> Iterator[None]:
 
 def _serve(connection: socket.socket, parent: int) -> None:
     _detach(parent)
+    connection.settimeout(None)  # whatever default the user's code has set
     channel, inbox, closing = Channel(connection), queue.SimpleQueue[tuple](), threading.Event()
     with contextlib.suppress(EOFError, OSError):
         worker = channel.receive()()
@@ -197,15 +207,18 @@ def _listen(channel: Channel, inbox: queue.SimpleQueue, closing: threading.Event
 
 def _detach(parent: int) -> None:
     """Leaves Ctrl-C and standard output to the main process, and dies with it."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in _FOR_THE_MAIN_PROCESS:
+        signal.signal(number, signal.SIG_IGN)
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _FOR_THE_MAIN_PROCESS)
     if sys.platform == "linux":  # this reaches even a simulator stuck in native code
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
+    forgive_closed_output()
+    multiprocessing.set_start_method(None, force=True)  # a simulator's own processes start as they would without us
     sys.setswitchinterval(0.001)  # or a large message waits on the working thread, piece by piece

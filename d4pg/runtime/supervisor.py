@@ -52,8 +52,13 @@ class Supervisor:
         timeout: float,
         most_strikes: int = 5,
         light: Sequence[str] = (),
+        give_up: Callable[[], object] = bool,
     ) -> None:
-        """`most_strikes` faults in a row in one place end the work. `light` workers reserve no core."""
+        """`most_strikes` faults in a row in one place end the work. `light` workers reserve no core.
+
+        Once `give_up` is true, no more workers are started or waited for.
+        """
+        self._give_up = give_up
         self._most_strikes, self._light = most_strikes, light
         self._launcher, self._recipes, self._timeout = launcher, recipes, timeout
         self._places: dict[str, _Place] = {}
@@ -64,7 +69,8 @@ class Supervisor:
     def __enter__(self) -> "Supervisor":
         try:
             for name, recipe in self._recipes.items():
-                self._places[name] = _Place(self._launcher.start(recipe(0), name not in self._light))
+                if not self._give_up():
+                    self._places[name] = _Place(self._launcher.start(recipe(0), name not in self._light))
         except BaseException:
             self.__exit__()
             raise
@@ -77,16 +83,16 @@ class Supervisor:
         place = self._places[name]
         return place.ready and len(place.jobs) < queue_length
 
-    def send(self, name: str, job: Any, shared: Any = None) -> None:
+    def send(self, name: str, job: object, shared: object = None) -> None:
         place = self._places[name]
         place.jobs.append(job)
         place.link.send(job, shared)
 
-    def ask(self, job: Any, groups: Sequence[Sequence[str]], give_up: Callable[[], Any] = bool) -> list[Any] | None:
+    def ask(self, job: object, groups: Sequence[Sequence[str]]) -> list[Any] | None:
         """Has one worker of each group do a job, again if it fails. None if `give_up` came true first."""
         results: dict[int, Any] = {}
         while len(results) < len(groups):
-            if give_up():
+            if self._give_up():
                 return None
             for index, group in enumerate(groups):
                 free = [name for name in group if self.has_room(name)]

@@ -20,10 +20,11 @@ class Counters:
 
 
 class Budget:
-    def __init__(self, settings: Settings, counters: Counters, started: float) -> None:
-        """`started` is when this launch began, by time.monotonic()."""
+    def __init__(self, settings: Settings, counters: Counters, started: float, progress: float = 0.0) -> None:
+        """`started` is when this launch began, by time.monotonic(), and `progress` is how far its schedules were."""
         self._settings, self._counters = settings, counters
         self._origin = started - counters.seconds
+        self._at_launch = (progress, self.spent())
 
     def tick(self) -> float:
         self._counters.seconds = time.monotonic() - self._origin
@@ -43,6 +44,11 @@ class Budget:
         return self.tick() >= (self._settings.MAX_SECONDS or math.inf)
 
     def progress(self) -> float:
+        """Of the schedules. If a resume changes the budget, what is left of them is spread over the rest of it."""
+        progress, spent = self._at_launch
+        return progress if spent >= 1 else progress + (1 - progress) * (self.spent() - spent) / (1 - spent)
+
+    def spent(self) -> float:
         """The share spent of the limit that is nearest."""
         s, counters = self._settings, self._counters
         limits = [(counters.env_steps, s.MAX_ENV_STEPS), (counters.updates, s.NUM_STEPS_TRAIN)]

@@ -8,10 +8,10 @@ import numpy as np
 from d4pg.acting.episodes import summarise
 from d4pg.console import progress_bar, say, warn
 from d4pg.records import Episode
-from d4pg.tables import Row, Table
+from d4pg.runs.events import EventLog
+from d4pg.runs.folder import EPISODES, EVALUATIONS, RunFolder
+from d4pg.runs.tables import Row, Table
 from d4pg.training.budget import Counters
-from d4pg.training.events import EventLog
-from d4pg.training.run_folder import RunFolder
 
 _EVENT_SECONDS = (1.0, 30.0)  # at the start, and in a long run
 _PLAIN_LINE_SECONDS = 10.0
@@ -24,8 +24,8 @@ class Logs:
     def __init__(self, folder: RunFolder, counters: Counters) -> None:
         self._counters = counters
         kept = counters.env_steps or -1
-        self.evaluations = Table(folder.path / "eval.csv", _EVALUATION_COLUMNS, kept)
-        self._episode_table = Table(folder.path / "episodes.csv", _EPISODE_COLUMNS, kept)
+        self.evaluations = Table(folder.path / EVALUATIONS, _EVALUATION_COLUMNS, kept)
+        self._episode_table = Table(folder.path / EPISODES, _EPISODE_COLUMNS, kept)
         self._train_events = EventLog(folder.logs / "train", kept) if folder.logs else None
         self._eval_events = EventLog(folder.logs / "eval", kept) if folder.logs else None
         self._episodes: list[Episode] = []
@@ -73,8 +73,11 @@ class Logs:
         counters, now = self._counters, time.monotonic()
         then, steps_then, updates_then = self._last_flush
         self._last_flush = (now, counters.env_steps, counters.updates)
-        step_rate = (counters.env_steps - steps_then) / (now - then)
-        update_rate = (counters.updates - updates_then) / (now - then)
+        seconds = max(now - then, 1e-3)  # Windows's clock may not have ticked
+        step_rate, update_rate = (
+            (counters.env_steps - steps_then) / seconds,
+            (counters.updates - updates_then) / seconds,
+        )
         self._episode_table.append(self._episode_rows)
         self._episode_rows = []
         scalars = {f"train/{name}": value for name, value in summarise(self._episodes).items()} | learner_metrics()
@@ -86,8 +89,10 @@ class Logs:
             self._train_events.write(counters.env_steps, scalars)
         self._episodes, self._lags = [], []
         text = f"{counters.env_steps:,} steps, {step_rate:,.0f} steps/s, {update_rate:,.4g} updates/s"
-        if self.evaluations.last and best is not None:
-            text += f", return {self.evaluations.last['mean_return']:.5g}, best {best:.5g}"
+        if (last := self.evaluations.last) and best is not None:
+            text += f", return {last['mean_return']:.5g}, best {best:.5g}"
+            text += f", episode length {last.get('episode_steps', 0):,.0f}"
+            text += f", controller {last['controller_return']:.5g}" if "controller_return" in last else ""
         self._show(text, progress)
 
     def close(self) -> None:

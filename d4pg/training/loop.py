@@ -1,27 +1,23 @@
 """The one main loop: collect, learn, evaluate, save."""
 
-import contextlib
-import dataclasses
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from d4pg.acting.policy import StoredPolicy
 from d4pg.console import say
-from d4pg.errors import Refusal
-from d4pg.files import to_json
+from d4pg.records import Evaluate, Nudge
+from d4pg.runs.folder import RunFolder
+from d4pg.runs.tables import Row
 from d4pg.runtime.supervisor import Finished, Lost, Supervisor
-from d4pg.tables import Row
 from d4pg.training.budget import Budget, Counters
-from d4pg.training.checkpoints import CheckpointWriter, listed
 from d4pg.training.collection import Collection
 from d4pg.training.evaluation import Evaluations
+from d4pg.training.horizon import Horizon
 from d4pg.training.logs import Logs
-from d4pg.training.plan import Plan, as_json
-from d4pg.training.run_folder import RunFolder
+from d4pg.training.plan import Plan
+from d4pg.training.saving import Saver
 from d4pg.training.signals import StopSignals
-from d4pg.training.workers import EVALUATOR, evaluation_kwargs
+from d4pg.training.workers import EVALUATOR
 
 if TYPE_CHECKING:
     from d4pg.learning.learner import Learner
@@ -41,59 +37,42 @@ class Loop:
         counters: Counters,
         budget: Budget,
         signals: StopSignals,
-        on_evaluation: Callable[[Row], Any] | None,
+        on_evaluation: Callable[[Row], object] | None,
     ) -> None:
         self._plan, self._settings, self._folder = plan, plan.settings, folder
         self._learner, self._supervisor, self._collection = learner, supervisor, collection
         self._counters, self._budget, self._signals = counters, budget, signals
         self._logs = Logs(folder, counters)
         budget.catch_up((self._logs.evaluations.last or {}).get("seconds", 0))
-        best_file = folder.policies / "best.npz"
-        best = _resumed_best(plan, best_file)
-        self.evaluations = Evaluations(self._settings, supervisor, counters, self._logs, best_file, best, on_evaluation)
-        self._checkpoints = CheckpointWriter(folder.checkpoints, self._settings.KEEP_CKPTS)
-        up_to_date = plan.checkpoint and [plan.checkpoint.path.resolve()] == listed(folder.checkpoints)[-1:]
-        self._saved = (counters.env_steps, counters.updates) if up_to_date else None
-        self._last_save = time.monotonic()
+        self.saver = Saver(plan, folder, learner, counters, budget, collection.limiter)
+        parts = (supervisor, counters, self._logs, folder, self.saver.evidence, on_evaluation)
+        self.evaluations = Evaluations(self._settings, *parts)
+        self._horizon = Horizon(self._settings, supervisor, counters)
+        collection.discount = learner.discount
         self._reports: list[Finished] = []
+        self._over = False
 
     def run(self) -> str:
         """Returns the run's status."""
+        fresh = not (self._plan.checkpoint or self._plan.start)
+        self.evaluations.begin(self.saver.policy() if fresh else None, self.saver.resumed_best())
         if self._plan.checkpoint:
-            self.save()  # unless it is this folder's newest already
+            self._save()  # unless it is this folder's newest already
         self._train()
-        self.save()
+        self._over = True
+        self._save()
         self._evaluate_final_policy()
         self._flush_logs()
-        self._checkpoints.finish()
+        self.saver.finish()
         return "interrupted" if self._signals.received else self.evaluations.verdict or "finished"
-
-    def save(self, wait: bool = False) -> None:
-        self._checkpoints.finish()
-        counters = self._counters
-        if self._saved != (counters.env_steps, counters.updates):
-            self._budget.tick()
-            state, arrays = self._learner.snapshot()
-            header = {
-                "settings": as_json(self._settings, self._plan.env_name),
-                "given": sorted(self._plan.given),
-                "task": dataclasses.asdict(self._learner.task),
-                "counters": dataclasses.asdict(counters),
-                "credit": self._collection.limiter.credit,
-                "best_return": self.evaluations.best,
-                "replay_size": self._learner.replay_size(),
-                "learner": state,
-            }
-            policy, last_file = self._policy(), self._folder.policies / "last.npz"
-            self._flush_logs()
-            self._checkpoints.save(counters.updates, header, arrays, then=lambda: policy.write(last_file))
-            self._saved = (counters.env_steps, counters.updates)
-        self._last_save = time.monotonic()
-        self._checkpoints.finish(wait)
 
     def close(self) -> None:
         self._logs.close()
-        self._checkpoints.close()
+        self.saver.close()
+
+    def _save(self) -> None:
+        self._flush_logs()
+        self.saver.save(self.evaluations.best)
 
     def _train(self) -> None:
         while not self._should_stop():
@@ -105,11 +84,14 @@ class Loop:
             if self._settings.REPRODUCIBLE:
                 self._finish_round()
             self._take_reports()
-            self.evaluations.consider(self._policy)
+            self._find_horizon()
+            self.evaluations.consider(self.saver.policy)
             self._keep_records()
 
     def _evaluate_final_policy(self) -> None:
-        self.evaluations.request_final(self._policy(), hurry=self._cut_short() or self._settings.EVAL_EVERY is None)
+        self.evaluations.request_final(
+            self.saver.policy(), hurry=self._cut_short() or self._settings.EVAL_EVERY is None
+        )
         explain_at = time.monotonic() + _UNEXPLAINED_SECONDS
         while self.evaluations.busy and not self._signals.received:
             self._listen(_WAIT_SECONDS)
@@ -141,19 +123,25 @@ class Loop:
         self._counters.updates += count
         self._collection.limiter.updated(count)
         if self._counters.updates % self._settings.SAVE_CKPT_STEP == 0:
-            self.save()
-            self._policy().write(self._folder.policies / f"{self._counters.updates}.npz")
+            self._save()
+            self.saver.policy().write(self._folder.last.with_stem(str(self._counters.updates)))
         return True
 
     def _listen(self, timeout: float) -> None:
-        self.evaluations.hand_out()
+        # As many episodes at once as a process is known to hold environments.
+        self.evaluations.hand_out(1 if self._learner.task.vector_size else self._settings.envs_per_agent)
         for event in self._supervisor.poll(timeout):
             if isinstance(event, Lost):
                 self._counters.agent_restarts += 1
                 if event.name == EVALUATOR:
-                    self.evaluations.lost(event.jobs)
+                    self.evaluations.lost([job for job in event.jobs if isinstance(job, Evaluate)])
+                    self._horizon.awaited = False
                 else:
                     self._collection.lost(event.name, event.jobs)
+            elif isinstance(event.job, Nudge):
+                discount = self._horizon.received(event.result, self._learner.discount)
+                if not self._over:
+                    self._learner.discount = self._collection.discount = discount
             elif event.name == EVALUATOR:
                 self.evaluations.received(event.result)
             else:
@@ -173,32 +161,25 @@ class Loop:
             self._learner.take(agent, event.result)
             self._logs.add_report(agent, event.result.episodes, self._counters.updates - event.job.updates)
             self._logs.add_warnings(event.result.warnings)
+            self.saver.evidence.add_outliers(event.result.outliers)
+        if self._learner.task.reward_gain == 1 and self._settings.REWARD_CLIP is None:
+            self.evaluations.usual_rewards = self._learner.statistics.reward_span
+
+    def _find_horizon(self) -> None:
+        """Under REPRODUCIBLE it waits for the answer, which must not come at a moment that depends on timing."""
+        horizon, progress = self._horizon, self._budget.progress()
+        while True:
+            horizon.consider(self._learner.policy_network, self._learner.discount, progress)
+            if not (self._settings.REPRODUCIBLE and (horizon.awaited or horizon.is_due(progress))) or self._cut_short():
+                return
+            self._listen(_WAIT_SECONDS)
 
     def _keep_records(self) -> None:
         if self._logs.is_due():
             self._flush_logs()
-        self._checkpoints.finish(wait=False)
-        if time.monotonic() - self._last_save >= self._settings.SAVE_CKPT_SECONDS:
-            self.save()
+        if self.saver.is_due():
+            self._save()
 
     def _flush_logs(self) -> None:
-        self._logs.flush(self._learner.metrics, self._budget.progress(), self.evaluations.best)
-
-    def _policy(self) -> StoredPolicy:
-        s, network = self._settings, self._learner.policy_network().checked()
-        origin = {"updates": self._counters.updates, "env_steps": self._counters.env_steps}
-        kwargs = to_json(evaluation_kwargs(s))
-        return StoredPolicy(network, self._learner.task, s.ALGO, self._plan.env_name, kwargs, s.DISCOUNT_RATE, origin)
-
-
-def _resumed_best(plan: Plan, best_file: Path) -> float | None:
-    """The score in best.npz. A run that starts from another's checkpoint takes over that one's best policy."""
-    if plan.checkpoint is None:
-        return None
-    with contextlib.suppress(Refusal, KeyError):
-        if not best_file.exists():
-            theirs = StoredPolicy.read(plan.checkpoint.path.resolve().parent.parent / "policies" / best_file.name)
-            if theirs.origin["updates"] <= plan.checkpoint.header["counters"]["updates"]:
-                theirs.write(best_file)
-        return StoredPolicy.read(best_file).origin["mean_return"]
-    return None
+        self._folder.check_in_place()
+        self._logs.flush(self._learner.metrics, self._budget.spent(), self.evaluations.best)

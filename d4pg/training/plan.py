@@ -1,39 +1,49 @@
 """From what the user gave to a run's settings and starting point. Refusals come here, before anything is made."""
 
-import dataclasses
 import functools
 import json
-import os
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from d4pg.algorithms import ALGORITHMS, refuse_unfit_actions
 from d4pg.config.fields import rules
-from d4pg.config.resolve import LIMITS, available_memory, check_values, resolve
 from d4pg.config.settings import Settings
+from d4pg.config.values import check_values
 from d4pg.console import notice
 from d4pg.envs import naming
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal
-from d4pg.experience.replay import Layout
-from d4pg.files import Archive, from_json, to_json
-from d4pg.runs import runs_of
-from d4pg.training import checkpoints
-from d4pg.training.run_folder import checkpoint_folders, holds_a_run, locked
+from d4pg.files import Json, from_json, to_json
+from d4pg.policy.stored import StoredPolicy
+from d4pg.runs import checkpoints
+from d4pg.runs.checkpoints import Checkpoint
+from d4pg.runs.finding import runs_of
+from d4pg.runs.folder import CHECKPOINTS, EPISODES, EVALUATIONS, POLICIES, checkpoint_folders, holds_a_run
+from d4pg.runs.lock import refuse_if_held
+from d4pg.runs.tables import read_rows
+from d4pg.training.memory import refuse_too_many_agents
+from d4pg.training.resolve import AUTOMATIC, LIMITS, resolve
 
-_DEFAULT_REPLAY = 1_000_000
 # These describe one launch, so a resumed run does not inherit them.
-_OF_THE_LAUNCH = ("ENV", "RUN_DIR", "RESUME", "CKPT_FILE", "LAUNCHER", "RAY_ADDRESS", "RENDER", "PRINT_SUMMARY")
+_OF_THE_LAUNCH = (
+    "ENV",
+    "RUN_DIR",
+    "RESUME",
+    "CKPT_FILE",
+    "LAUNCHER",
+    "RAY_ADDRESS",
+    "RENDER",
+    "PRINT_SUMMARY",
+    "DEVICE",
+)
 _FITTED_TO_THE_MACHINE = ("NUM_AGENTS", "ENVS_PER_AGENT")
-# How a run behaved whose checkpoint does not have these settings.
-_WHEN_NOT_STORED = {
-    "N_STEP_WINDOW": None,
-    "NOISE_END": 1.0,
-    "WEIGHT_DECAY": 0.0,
-    "CRITIC_ACTIVATION": "relu",
-    "ACTOR_LAYER_NORM": False,
-}
+_CODE = ("ACTOR_NETWORK", "CRITIC_NETWORK", "CONTROLLER")  # may be callables, of which a file holds only the name
+# A policy records these, so that START_FROM can build the same networks.
+ARCHITECTURE = (
+    *("ACTOR_NETWORK", "CRITIC_NETWORK", "DENSE1_SIZE", "DENSE2_SIZE", "NORMALISE_OBSERVATIONS", "RECURRENT"),
+    *("LSTM_SIZE", "NUM_ATOMS", "CRITIC_ACTIVATION", "ACTOR_LAYER_NORM", "USE_LAYER_NORM", "USE_BATCH_NORM"),
+)
+_WIRING = {"ACTION_REPEAT", "FRAME_STACK", "FRAME_SIZE", "GREYSCALE", "FROM_PIXELS", "IMAGES", "CRITIC_ONLY"}
+_WIRING |= {"MAX_ACTION_CHANGE", "RESIDUAL"}
 
 
 @dataclass(frozen=True)
@@ -41,42 +51,86 @@ class Plan:
     settings: Settings
     env_name: str
     run_dir: Path | None  # None: the next free one
-    checkpoint: Archive | None
+    checkpoint: Checkpoint | None
     given: frozenset[str]  # the settings that the user chose, in this launch or an earlier one
+    start: StoredPolicy | None = None  # START_FROM's, unless there is a checkpoint
 
 
-def make_plan(given: dict[str, Any]) -> Plan:
+def make_plan(given: Json) -> Plan:
     given = check_values(Settings, given)
     if isinstance(env := given.get("ENV"), functools.partial) and not env.args:  # so that policies record them
         given |= {"ENV": env.func, "ENV_KWARGS": env.keywords | given.get("ENV_KWARGS", {})}
-    env_name = naming.canonical_name(given.get("ENV"))
-    run_dir = _run_dir(given, env_name)
-    checkpoint = _checkpoint(given, run_dir)
-    earlier, inherited, given_before = {}, None, []
+    given = {name: value for name, value in given.items() if value is not None or name not in AUTOMATIC}
+    env_name, start = naming.canonical_name(given.get("ENV")), None
+    if given.get("START_FROM") and given.get("CKPT_FILE"):
+        raise Refusal("START_FROM and CKPT_FILE each say where to start. Remove one of them.")
+    if given.get("START_FROM") and not (given.get("RESUME") and given.get("RUN_DIR") and _has_checkpoint(given)):
+        start = StoredPolicy.read(given["START_FROM"])
+    run_dir = _run_dir({"ALGO": start.algo, **given} if start else given, env_name)
+    checkpoint, inherited = _checkpoint(given, run_dir), None
     if checkpoint is not None:
-        with checkpoint.reading():
-            earlier, given_before = _WHEN_NOT_STORED | checkpoint.header["settings"], checkpoint.header["given"]
-            inherited = _inherited(earlier, given_before, given, env_name)
+        with checkpoint.archive.reading():
+            stored, start = _decoded(checkpoint.header.settings), None
+        inherited = _inherited(stored, checkpoint.header.given, given, env_name)
+    elif start is not None:
+        inherited = _of_the_policy(start, given)
     stock = not callable(given["ENV"]) and naming.is_stock(env_name)
     settings = resolve(given, env_name, stock, inherited)
     if checkpoint is not None:
-        _refuse_changes(earlier, settings)
+        _refuse_changes(checkpoint.header.settings, as_json(settings, env_name))
+        for table in (run_dir / EVALUATIONS, run_dir / EPISODES) if run_dir else ():
+            deque(read_rows(table) if table.exists() else (), maxlen=0)  # refuses now what cannot be read
+    refuse_too_many_agents(settings)
     chosen = {name for name, value in given.items() if value is not None}
-    return Plan(settings, env_name, run_dir, checkpoint, frozenset([*chosen, *given_before]))
+    chosen |= set(checkpoint.header.given if checkpoint else ())
+    return Plan(settings, env_name, run_dir, checkpoint, frozenset(chosen), start)
 
 
-def as_json(settings: Settings, env_name: str) -> dict[str, Any]:
-    return to_json({**vars(settings), "ENV": env_name})
+def as_json(settings: Settings, env_name: str) -> Json:
+    values = {**vars(settings), "ENV": env_name}
+    values |= {name: naming.name_of_callable(values[name]) for name in _CODE if callable(values[name])}
+    return to_json({name: list(value) if isinstance(value, tuple) else value for name, value in values.items()})
 
 
-def _run_dir(given: dict[str, Any], env_name: str) -> Path | None:
+def _decoded(stored: Json) -> Json:
+    """Raises if it is damaged. Objects that it could not hold stay as their marks."""
+    from_json(stored, lost=lambda kind: None)
+    return dict(stored) | {"ENV": str(stored["ENV"])}
+
+
+def _has_checkpoint(given: Json) -> bool:
+    return any(map(checkpoints.listed, checkpoint_folders(Path(given["RUN_DIR"]).expanduser())))
+
+
+def _refuse_missing_code(stored: Json, given: Json, source: str) -> None:
+    for name in _CODE:
+        if isinstance(stored.get(name), str) and given.get(name) is None:
+            raise Refusal(
+                f"{source} was trained with {name}={stored[name]!r:.200}. A file holds no code, so give {name} again."
+            )
+
+
+def _of_the_policy(start: StoredPolicy, given: Json) -> Json:
+    """The settings that a run must share with the policy that it starts from."""
+    _refuse_missing_code(start.architecture, given, "START_FROM's policy")
+    values = {name: value for name, value in start.architecture.items() if name in ARCHITECTURE}
+    values |= {name: getattr(start.task.wiring, name.lower()) for name in _WIRING}
+    values = check_values(Settings, values | {"ALGO": start.algo})
+    free = {"ACTION_REPEAT", "IMAGES", *(name for name in _CODE if isinstance(values.get(name), str))}
+    if clashes := [name for name in values if name in given and name not in free and given[name] != values[name]]:
+        found = ", ".join(f"{name}={values[name]!r:.60}" for name in clashes)
+        raise Refusal(
+            f"START_FROM's policy was trained with {found}. Leave {' and '.join(clashes)} out, or give the same."
+        )
+    return values
+
+
+def _run_dir(given: Json, env_name: str) -> Path | None:
     if given.get("RUN_DIR") is None:
         runs = runs_of(env_name, given.get("ALGO", Settings.ALGO)) if given.get("RESUME") else []
         return runs[-1].resolve() if runs else None
     path = Path(given["RUN_DIR"]).expanduser().resolve()
-    if os.path.exists(path / ".lock"):
-        with locked(path):  # say so now, rather than after the workers have started
-            pass
+    refuse_if_held(path)  # now, rather than after the workers have started
     continues = given.get("RESUME") or (given.get("CKPT_FILE") and _belongs_to(Path(given["CKPT_FILE"]), path))
     if holds_a_run(path) and not continues:
         raise Refusal(f"RUN_DIR {path} already holds a run. Add RESUME=True to continue it, or give another folder.")
@@ -87,7 +141,7 @@ def _belongs_to(file: Path, run_dir: Path) -> bool:
     return any(file.expanduser().resolve().is_relative_to(folder.resolve()) for folder in checkpoint_folders(run_dir))
 
 
-def _checkpoint(given: dict[str, Any], run_dir: Path | None) -> Archive | None:
+def _checkpoint(given: Json, run_dir: Path | None) -> Checkpoint | None:
     folders = checkpoint_folders(run_dir) if run_dir and given.get("RESUME") else []
     if own := next(filter(None, map(checkpoints.listed, folders)), None):
         if given.get("CKPT_FILE"):  # so that one command line can start from a file, and then be repeated
@@ -95,12 +149,12 @@ def _checkpoint(given: dict[str, Any], run_dir: Path | None) -> Archive | None:
         return checkpoints.newest_whole(own)
     if given.get("CKPT_FILE"):
         path = Path(given["CKPT_FILE"]).expanduser()
-        found = [path] if path.is_file() else checkpoints.listed(path) or checkpoints.listed(path / "checkpoints")
+        found = [path] if path.is_file() else checkpoints.listed(path) or checkpoints.listed(path / CHECKPOINTS)
         if not found:
             raise Refusal(f"CKPT_FILE {path} is not a checkpoint. Give a file from a run's checkpoints folder.")
         return checkpoints.newest_whole(found)
     if given.get("RESUME"):
-        if run_dir and (run_dir / "policies" / "last.npz").exists():
+        if run_dir and (run_dir / POLICIES / "last.npz").exists():
             raise Refusal(
                 f"{run_dir} has trained policies but no checkpoint. Restore its checkpoints, name one with "
                 "CKPT_FILE, or give another RUN_DIR."
@@ -109,9 +163,13 @@ def _checkpoint(given: dict[str, Any], run_dir: Path | None) -> Archive | None:
     return None
 
 
-def _inherited(stored: dict[str, Any], given_before: list[str], given: dict[str, Any], env_name: str) -> dict[str, Any]:
+def _inherited(stored: Json, given_before: list[str], given: Json, env_name: str) -> Json:
     if naming.folder_name(stored["ENV"]) != naming.folder_name(env_name):
-        raise Refusal(f"ENV cannot change on a resume: the checkpoint has {stored['ENV']}, not {env_name}.")
+        raise Refusal(
+            f"ENV cannot change on a resume: the checkpoint has {stored['ENV']}, not {env_name}. To carry its policy "
+            "over, use START_FROM."
+        )
+    _refuse_missing_code(stored, given, "The checkpoint")
     dropped = {*_OF_THE_LAUNCH, *given, *(name for name in _FITTED_TO_THE_MACHINE if name not in given_before)}
     if any(name in given for name in LIMITS):
         lapsed = [name for name in (*LIMITS, "TARGET_RETURN") if name not in given and stored[name] is not None]
@@ -122,45 +180,21 @@ def _inherited(stored: dict[str, Any], given_before: list[str], given: dict[str,
     return check_values(Settings, values)
 
 
-def _refuse_changes(stored: dict[str, Any], settings: Settings) -> None:
-    now = to_json(vars(settings))
+def _refuse_changes(stored: Json, now: Json) -> None:
+    def may_differ(name: str) -> bool:
+        moved_code = name in _CODE and isinstance(stored[name], str) and isinstance(now[name], str)
+        was_found = name == "DISCOUNT_RATE" and stored[name] is None
+        return name == "ENV" or moved_code or was_found or (name, now[name]) == ("REPLAY_MEM_SIZE", None)
+
     changes = [
         f"{name} (was {stored[name]!r:.60}, now {now[name]!r:.60})"
         for name, rule in rules(Settings).items()
-        if rule.fixed
-        and name != "ENV"
-        and name in stored
-        and json.dumps(stored[name], sort_keys=True) != json.dumps(now[name], sort_keys=True)
-        if (not rule.algos or settings.ALGO in rule.algos) and (name, now[name]) != ("REPLAY_MEM_SIZE", None)
+        if rule.fixed and name in stored and (not rule.algos or now["ALGO"] in rule.algos) and not may_differ(name)
+        if json.dumps(stored[name], sort_keys=True) != json.dumps(now[name], sort_keys=True)
     ]
+    if (stored.get("CONTROLLER") is None) != (now["CONTROLLER"] is None):
+        changes.append("CONTROLLER (there was none)")
     if changes:
-        raise Refusal(f"These cannot change on a resume: {', '.join(changes)}. Put them back, or start a new run.")
-
-
-def fit_to_task(plan: Plan, task: Task, evaluation_task: Task) -> Plan:
-    """Checks the settings against the environment, and fills in those that depend on it."""
-    settings, algorithm = plan.settings, ALGORITHMS[plan.settings.ALGO]
-    refuse_unfit_actions(settings.ALGO, task)
-    if not task.fits(evaluation_task):
-        raise Refusal("EVAL_ENV_KWARGS changes the size of the observations or actions. Keep them as in training.")
-    if plan.checkpoint is not None:
-        earlier = Task.from_json(plan.checkpoint.header["task"])
-        if not task.fits(earlier) or task.action_space != earlier.action_space:
-            raise Refusal("The environment's spaces have changed since the checkpoint. Put them back, or start anew.")
-        settings = dataclasses.replace(settings, REPLAY_MEM_SIZE=plan.checkpoint.header["settings"]["REPLAY_MEM_SIZE"])
-    if algorithm.replay_layout is not None:
-        size = _replay_size(settings.REPLAY_MEM_SIZE, algorithm.replay_layout(settings, task))
-        settings = dataclasses.replace(settings, REPLAY_MEM_SIZE=size)
-    return dataclasses.replace(plan, settings=settings)
-
-
-def _replay_size(given: int | None, layout: Layout) -> int:
-    memory = available_memory()
-    if given is None:
-        return min(_DEFAULT_REPLAY, layout.steps_within(memory / 4))
-    if layout.bytes_for(given) > memory:
         raise Refusal(
-            f"REPLAY_MEM_SIZE={given:,} needs {layout.bytes_for(given) / 1e9:,.1f} GB, and this machine has "
-            f"{memory / 1e9:,.1f} GB of memory. Lower it to {layout.steps_within(memory / 2):,} or less."
+            f"These cannot change on a resume: {', '.join(changes)}. Put them back, or begin a new run with START_FROM."
         )
-    return given

@@ -1,27 +1,33 @@
-"""SIGINT and SIGTERM as a request to stop, and a second Ctrl-C as an order."""
+"""Signals as a request to stop, and a second Ctrl-C as an order."""
 
 import os
 import signal
 import socket
 import threading
 import time
-from typing import Any
 
 _SAME_KEYPRESS_SECONDS = 0.05  # a wrapper such as `timeout` or make passes on the signal that we got too
+# Ctrl-C, kill, a dropped connection, and the warnings of job schedulers.
+_STOPPING = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+]
 
 
 class StopSignals:
     def __init__(self) -> None:
         self.received: int | None = None
-        self._handlers: dict[int, Any] = {}
+        self._handlers: dict = {}
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
             self._reader, self._writer = socket.socketpair()
+            self._reader.setblocking(True)
             self._writer.setblocking(False)
             self._wakeup = signal.set_wakeup_fd(self._writer.fileno())
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._handlers[number] = signal.signal(number, self._note)
+            for number in _STOPPING:
+                # The others stay ignored under nohup, and stay with a program that has its own use for them.
+                if number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(number) == signal.SIG_DFL:
+                    self._handlers[number] = signal.signal(number, self._note)
             threading.Thread(target=self._watch, daemon=True).start()
         return self
 

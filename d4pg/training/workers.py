@@ -8,10 +8,10 @@ import numpy as np
 
 from d4pg.acting.agent import Agent
 from d4pg.acting.evaluator import Evaluator
-from d4pg.algorithms import ALGORITHMS
+from d4pg.algorithms import algorithm
 from d4pg.config.settings import Settings
 from d4pg.envs.source import EnvSource
-from d4pg.envs.task import Controls
+from d4pg.envs.wiring import Wiring
 from d4pg.runtime.contract import Launcher, Worker
 from d4pg.runtime.inline import InlineLauncher
 from d4pg.runtime.processes import ProcessLauncher
@@ -28,23 +28,27 @@ def evaluation_kwargs(settings: Settings) -> dict:
     return {**settings.ENV_KWARGS, **settings.EVAL_ENV_KWARGS}
 
 
-def supervise(settings: Settings, env_name: str, launch: int) -> Supervisor:
+def supervise(settings: Settings, env_name: str, launch: int, give_up: Callable[[], object] = bool) -> Supervisor:
     """`launch` counts the run's starts, so that a resumed run has new episodes."""
-    s, algorithm = settings, ALGORITHMS[settings.ALGO]
-    sources = [EnvSource.pack(env_name, s.ENV, kwargs) for kwargs in (s.ENV_KWARGS, evaluation_kwargs(s))]
+    s = settings
+    sources = [EnvSource.pack(env_name, s.ENV, kwargs, s.CONTROLLER) for kwargs in (s.ENV_KWARGS, evaluation_kwargs(s))]
     launcher, (source, evaluation_source) = _launcher(s, sources)
-    portable = dataclasses.replace(s, ENV=None, ENV_KWARGS={}, EVAL_ENV_KWARGS={})
+    # The user's objects travel in the sources, or not at all.
+    portable = dataclasses.replace(
+        s, ENV=None, ENV_KWARGS={}, EVAL_ENV_KWARGS={}, ACTOR_NETWORK=None, CRITIC_NETWORK=None
+    )
+    portable = dataclasses.replace(portable, CONTROLLER=None if s.CONTROLLER is None else "given")
 
     def agent(index: int, replacements: int) -> Callable[[], Worker]:
         seed = np.random.SeedSequence(s.RANDOM_SEED, spawn_key=(launch, index, replacements))
-        return functools.partial(Agent, source, portable, index, seed, algorithm.exploration, algorithm.packer)
+        return functools.partial(Agent, source, portable, index, seed, algorithm(s.ALGO))
 
     def evaluator(replacements: int) -> Callable[[], Worker]:
         first_index = s.agents * s.envs_per_agent
-        return functools.partial(Evaluator, evaluation_source, Controls.of(s), s.DISCOUNT_RATE, first_index)
+        return functools.partial(Evaluator, evaluation_source, Wiring.of(s), first_index)
 
     recipes: dict[str, Recipe] = {agent_name(index): functools.partial(agent, index) for index in range(s.agents)}
-    return Supervisor(launcher, {**recipes, EVALUATOR: evaluator}, s.AGENT_TIMEOUT, light=[EVALUATOR])
+    return Supervisor(launcher, {**recipes, EVALUATOR: evaluator}, s.AGENT_TIMEOUT, light=[EVALUATOR], give_up=give_up)
 
 
 def _launcher(settings: Settings, sources: list[EnvSource]) -> tuple[Launcher, list[EnvSource]]:

@@ -1,25 +1,29 @@
 import numpy as np
 import pytest
 from helpers import Rig, finish, quick, raw_rollouts, source_of
+from numpy.lib.recfunctions import structured_to_unstructured
 
 from d4pg.acting.episodes import summarise
 from d4pg.acting.evaluator import Evaluator
 from d4pg.acting.exploration import Noise, noise_share
-from d4pg.config.resolve import resolve
-from d4pg.envs.task import Controls
+from d4pg.envs.wiring import Wiring
 from d4pg.records import Describe, Episode, Evaluate
+from d4pg.training.resolve import resolve
 from d4pg.training.workers import supervise
 
 
 def test_no_step_is_lost_repeated_or_carried_across_a_reset():
     rig = Rig(ENV="simulators:Counting", ENVS_PER_AGENT=3, NUM_AGENTS=2, index=1, N_STEP_RETURNS=3, DISCOUNT_RATE=1.0)
     reports = [rig.collect(steps) for steps in (3, 12, 27)]
-    rows = np.concatenate([report.experience[:, 0] for report in reports])
-    assert sorted(map(tuple, rows["observations"])) == [(index, count) for index in (3, 4, 5) for count in range(14)]
+    rows = np.concatenate([report.experience for report in reports])
+    assert sorted(map(tuple, rows["observations"]["vector"])) == [
+        (index, count) for index in (3, 4, 5) for count in range(14)
+    ]
     for row in rows:
-        start, end = int(row["observations"][1]), int(row["next_observations"][1])
+        start, end = (int(row[name]["vector"][1]) for name in ("observations", "last_observations"))
         assert end == min(start + 3, start // 7 * 7 + 7)
-        assert row["rewards"] == sum(range(start + 1, end + 1))
+        assert row["next_observations"]["vector"][1] == start + 1
+        assert row["rewards"].sum() == sum(range(start + 1, end + 1))
     assert [episode.steps for report in reports for episode in report.episodes] == [7] * 6
 
 
@@ -47,8 +51,8 @@ def test_noise_has_a_scale_for_each_agent_and_falls_with_episodes_and_the_budget
     network, left = rig.learner.acting_network(), noise_share(rig.settings, episodes, progress)
     assert left == pytest.approx(share)
     for agent, scale in enumerate([0.05, 0.1, 0.2]):
-        noise = Noise(rig.settings, agent, rig.task.actions(), np.random.default_rng(0))
-        actions = [noise.around(np.zeros((1, 1)), network, left) for _ in range(4000)]
+        noise = Noise(rig.settings, agent, rig.task.actions, np.random.default_rng(0))
+        actions = [noise.around(np.zeros((1, 1)), rig.task.observer.blank(1), network, left) for _ in range(4000)]
         assert np.std(actions) == pytest.approx(scale * share, rel=0.1)
 
 
@@ -61,18 +65,19 @@ def test_noise_has_a_scale_for_each_agent_and_falls_with_episodes_and_the_budget
     ],
 )
 def test_a_non_finite_number_is_dropped_and_named(fault, words):
-    report = Rig(ENV="simulators:faulty", ENV_KWARGS={"faults": [fault]}).collect(40, at_random=True)
+    report = Rig(ENV="simulators:faulty", ENV_KWARGS={"faults": [fault]}).collect(40, warm_up=True)
     assert len(report.warnings) == 1 and words in report.warnings[0]
-    assert np.isfinite(report.experience.view(np.float32)).all()
-    assert np.isfinite(
-        [*report.statistics.lowest, *report.statistics.highest, *report.statistics.observations.mean]
-    ).all()
-    assert report.statistics.observations.count == (39 if fault[1] == "step" else 40)
+    assert np.isfinite(structured_to_unstructured(report.experience)).all()
+    seen = report.statistics
+    assert np.isfinite([seen.reward_span.width, seen.return_span.width, *seen.observations["vector"].mean]).all()
+    assert seen.observations["vector"].count == (39 if fault[1] == "step" else 40)
 
 
 def test_a_simulator_that_gives_nothing_finite_is_an_error():
+    rig = Rig(ENV="simulators:Scripted", ENV_KWARGS={"reward": np.nan})
+    assert not len(rig.collect(200).experience)
     with pytest.raises(FloatingPointError, match="in a row"):
-        Rig(ENV="simulators:Scripted", ENV_KWARGS={"reward": np.nan}).collect(200)
+        rig.collect(200)
 
 
 def test_clipped_rewards_are_learnt_from_and_raw_returns_are_logged():
@@ -85,7 +90,7 @@ def test_clipped_rewards_are_learnt_from_and_raw_returns_are_logged():
 def test_episodes_score_the_same_side_by_side_as_alone():
     rig = Rig(**quick("PPO", RECURRENT=True)).shake()
     network = rig.learner.policy_network()
-    evaluator = Evaluator(source_of("simulators:Tracking"), Controls(), 0.9, 0)
+    evaluator = Evaluator(source_of("simulators:Tracking"), Wiring(), 0)
 
     def returns(*seeds):
         return [
@@ -98,3 +103,11 @@ def test_episodes_score_the_same_side_by_side_as_alone():
 
 def test_an_episode_that_does_not_claim_success_counts_as_a_failure():
     assert summarise([Episode(info={"is_success": 1}), Episode()])["success_rate"] == 0.5
+
+
+def test_the_steps_before_a_crash_are_reported_and_then_the_crash():
+    rig = Rig(ENV="simulators:faulty", ENV_KWARGS={"faults": [(0, "step", 14, "raise")]})
+    report = rig.collect(40, warm_up=True)
+    assert report.steps == len(report.experience) == 13
+    with pytest.raises(ValueError, match="gearbox"):
+        rig.collect(40, warm_up=True)

@@ -9,10 +9,10 @@ from simulators import Tracking
 
 from d4pg import Refusal
 from d4pg.cli import main
+from d4pg.commands.init import params_template
 from d4pg.config.params_file import parse_assignments, read_params
-from d4pg.config.resolve import check_values
 from d4pg.config.settings import PlaySettings, Settings
-from d4pg.config.template import params_template
+from d4pg.config.values import check_values
 from d4pg.envs.naming import can_be_found
 from d4pg.training.plan import make_plan
 from utils.write_settings import settings_page
@@ -35,7 +35,7 @@ def settings_of(file):
     return plan.env_name, {**vars(plan.settings), "ENV": None}
 
 
-@pytest.mark.parametrize("raw", [codecs.BOM_UTF8 + MESSY.encode(), MESSY.encode("cp1252"), MESSY.encode("utf-16")])
+@pytest.mark.parametrize("raw", [codecs.BOM_UTF8 + MESSY.encode(), f"# coding: cp1252\r\n{MESSY}".encode("cp1252")])
 def test_a_file_as_people_save_it_gives_the_clean_files_settings(raw):
     folder = Path("my café runs")
     folder.mkdir()
@@ -60,6 +60,12 @@ def test_a_file_as_people_save_it_gives_the_clean_files_settings(raw):
         ("V_MIN, V_MAX = 1, 0", "V_MIN .* must be below V_MAX"),
         ("REPLAY_MEM_SIZE = 10", "REPLAY_MEM_SIZE .* at least BATCH_SIZE"),
         ("RECURRENT = True", "RECURRENT is not supported with D4PG"),
+        ("ACTOR_NETWORK = [64, 0]", "ACTOR_NETWORK may have up to 64 widths"),
+        ("CONTROLLER = 'pid'", "CONTROLLER must be a callable"),
+        ("RESIDUAL = 0.2", "Give CONTROLLER too"),
+        ("ALGO, CONTROLLER = 'PPO', abs", "CONTROLLER is not supported with PPO"),
+        ("MAX_ACTION_CHANGE = [1, -1]", "MAX_ACTION_CHANGE must be above 0"),
+        ("NUM_AGENTS, ALGO = 1024, 'A3C'", r"NUM_AGENTS=1024 needs [\d.]+ GB"),
         ("TAU = = 1", r"params.py, line 5"),
         ("TAU = undefined", r"params.py, line 5: NameError"),
     ],
@@ -75,7 +81,9 @@ def test_a_wrong_setting_is_refused_by_name(line, words, capsys):
     ("settings", "words"),
     [
         ("'ENV=Pendulum-v1', 'REPLAY_MEM_SIZE=1e12'", r"needs [\d,.]+ GB, and this machine has [\d,.]+ GB"),
-        ("'ENV=CartPole-v1'", "discrete actions.*PPO, A3C, ACER"),
+        ("'ENV=simulators:Mixed', 'ALGO=a3c'", "A3C does not take mixed actions.*D4PG, PPO"),
+        ("'ENV=Pendulum-v1', 'BATCH_SIZE=65536', 'NUM_ATOMS=2001', 'DENSE1_SIZE=8192'", "GB for the batches"),
+        ("'ENV=Pendulum-v1', 'HINDSIGHT=True'", "HINDSIGHT cannot be used: the simulator has no compute_reward"),
         ("'ENV=Pendulum-v1', 'ALGO=acer'", "ACER does not take continuous actions.*D4PG, PPO, A3C"),
     ],
 )
@@ -86,6 +94,33 @@ def test_what_depends_on_the_environment_is_refused_before_tensorflow_loads(sett
     )
     assert result.stdout == "2 False\n" and re.search(words, result.stderr) and "Traceback" not in result.stderr
     assert not Path("data").exists()
+
+
+def test_a_file_that_python_cannot_read_is_refused_with_the_remedy():
+    Path("params.py").write_bytes(MESSY.encode("utf-16"))
+    with pytest.raises(Refusal, match="save the file as UTF-8"):
+        read_params(None)
+
+
+@pytest.mark.parametrize(
+    ("given", "discount"),
+    [
+        ({}, None),
+        ({"V_MAX": 5}, 0.99),
+        ({"V_MIN": -5, "DISCOUNT_RATE": 0.9}, 0.9),
+        ({"ALGO": "A3C", "DISCOUNT_RATE": None}, 0.995),
+    ],
+)
+def test_the_discount_is_found_unless_something_settles_it(given, discount):
+    assert discount == make_plan({"ENV": "Pendulum-v1", **given}).settings.DISCOUNT_RATE
+
+
+def test_ppos_defaults_do_not_depend_on_the_cores(monkeypatch):
+    found = []
+    for cores in (1, 64):
+        monkeypatch.setattr("d4pg.training.resolve.available_cores", lambda cores=cores: cores)
+        found.append(make_plan({"ENV": "Pendulum-v1", "ALGO": "PPO"}).settings)
+    assert found[0] == found[1]
 
 
 def test_values_on_the_command_line_are_literals_or_text():

@@ -6,14 +6,14 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from helpers import cli, python, simulator_of, source_of
+from helpers import cli, python, simulator_of, skip_without_its_extra, source_of
 from simulators import Scripted, Tracking
 
 from d4pg import Refusal
 from d4pg.envs import naming
 from d4pg.envs.simulator import UNDECLARED_LIMIT, numbers_in
 from d4pg.envs.snake import Snake
-from d4pg.envs.task import Controls
+from d4pg.envs.wiring import Wiring
 
 NOTHING = np.zeros(1, np.float32)
 
@@ -73,10 +73,10 @@ def test_the_old_gym_api():
 
 def test_the_wrappers_of_older_scripts():
     simulator = simulator_of(OldWrapper)
-    assert simulator.reset(7).tolist() == [7, 0]
+    assert simulator.reset(7)["vector"].tolist() == [7, 0]
     step = simulator.step(NOTHING)
     assert (step.reward, step.learning_reward, step.terminated) == (-50, -0.5, True)
-    assert simulator.task.reward_gain == 0.01 and simulator.task.action_space["high"] == [2]
+    assert simulator.task.reward_gain == 0.01 and simulator.task.action_space.high == (2,)
 
 
 def test_the_real_gym_package():
@@ -105,11 +105,11 @@ def test_what_is_not_one_number_is_refused(reward):
 def test_time_limits():
     assert ending(simulator_of(Scripted)) == (UNDECLARED_LIMIT, "cut")
     assert ending(simulator_of("Pendulum-v1")) == (200, "cut")
-    assert ending(simulator_of("Pendulum-v1", Controls(max_episode_steps=7))) == (7, "cut")
+    assert ending(simulator_of("Pendulum-v1", Wiring(max_episode_steps=7))) == (7, "cut")
 
 
 def test_a_repeated_action_sums_its_rewards_and_stops_at_the_end():
-    simulator = simulator_of("simulators:Counting", Controls(action_repeat=3))
+    simulator = simulator_of("simulators:Counting", Wiring(action_repeat=3))
     simulator.reset(0)
     assert [simulator.step(NOTHING)[1::3] for _ in range(3)] == [(6, False), (15, False), (7, True)]
 
@@ -136,7 +136,7 @@ class NoDefaults(Tracking):
 
 def test_a_reset_without_defaults_or_info():
     simulator = simulator_of(NoDefaults)
-    assert [simulator.reset(seed).item() for seed in (3, None)] == [3, 7]
+    assert [simulator.reset(seed)["vector"].item() for seed in (3, None)] == [3, 7]
 
 
 class Wrapped(gymnasium.Wrapper):
@@ -155,8 +155,8 @@ class WrappedWithOptions(gymnasium.ActionWrapper):
 @pytest.mark.parametrize("factory", [Wrapped, WrappedWithOptions, lambda: gymnasium.make("Pendulum-v1")])
 def test_wrappers_and_factories_draw_only_when_asked_though_they_take_no_render_mode(factory):
     assert simulator_of(factory).env.env.render_mode is None
-    simulator = source_of(factory).make(Controls(), render_mode="rgb_array")
-    assert simulator.reset(0).shape == (3,)
+    simulator = source_of(factory).make(Wiring(), render_mode="rgb_array")
+    assert simulator.reset(0)["vector"].shape == (3,)
     assert simulator.env.picture().shape == (500, 500, 3)
 
 
@@ -184,7 +184,9 @@ def test_every_form_of_env():
         (Tracking(), {}, "without calling it"),
         (Tracking, {"lenght": 3}, "It takes gain, length"),
         (dict, {}, r"has no reset\(\)"),
-        (lambda: gymnasium.make_vec("Pendulum-v1", 2), {}, "Give a single one"),
+        ("parking-v0", {}, 'ENV="package:parking-v0"'),
+        (lambda: gymnasium.wrappers.NormalizeObservation(Tracking()), {}, "wrapped in NormalizeObservation"),
+        (lambda: gymnasium.wrappers.vector.NormalizeReward(gymnasium.make_vec("Pendulum-v1")), {}, "NormalizeReward"),
     ],
 )
 def test_a_wrong_env_is_refused(env, kwargs, words):
@@ -226,11 +228,11 @@ def test_a_missing_extra_is_named_with_its_command():
     ],
 )
 def test_public_tasks_run_by_name_without_a_render_mode(env):
-    simulator = source_of(env).make(Controls())
-    actions = simulator.task.actions()
-    simulator.reset(0)
-    step = simulator.step(actions.to_simulator(actions.random(1, np.random.default_rng(0)))[0])
-    assert step.observation.shape == simulator.task.observer().shape
+    skip_without_its_extra(env)
+    simulator = source_of(env).make(Wiring())
+    actions = simulator.task.actions
+    step = simulator.step(actions.to_simulator(actions.random(simulator.reset(0)[None], np.random.default_rng(0)))[0])
+    assert step.observation["vector"].any()
     assert simulator.env.env.render_mode is None
 
 

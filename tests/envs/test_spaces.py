@@ -3,14 +3,17 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import simulator_of
-from simulators import Scripted
+from simulators import Mixed, Scripted
 
 from d4pg import Refusal
-from d4pg.envs.task import Controls
+from d4pg.envs.actions import Actions
+from d4pg.envs.wiring import Wiring
 
 
 def observed(space, observation, **controls):
-    return simulator_of(Scripted, Controls(**controls), observation_space=space, observation=observation).reset(0)
+    seen = simulator_of(Scripted, Wiring(**controls), observation_space=space, observation=observation).reset(0)
+    (field,) = seen.dtype.names
+    return seen[field]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +49,7 @@ def test_a_reused_buffer_is_copied():
     simulator = simulator_of(lambda: Scripted(observation=buffer))
     first = simulator.reset(0)
     simulator.env.env.observation[:] = 2
-    assert first.tolist() == [1]
+    assert first["vector"].tolist() == [1]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +59,7 @@ def test_a_reused_buffer_is_copied():
         (spaces.Dict(a=spaces.Discrete(2)), {"b": 1}, r"observation\['a'\]"),
         (spaces.Discrete(2), 2, "out of range"),
         (spaces.Text(3), "abc", "Text observations"),
-        (spaces.Dict(camera=spaces.Box(0, 255, (96, 96, 3), np.uint8)), None, "must be the whole observation"),
+        (spaces.Box(-1, 1, (96, 96, 3)), None, "name it in IMAGES"),
     ],
 )
 def test_unfit_observations_are_refused(space, observation, words):
@@ -74,7 +77,7 @@ def test_unfit_observations_are_refused(space, observation, words):
     ],
 )
 def test_actions_are_inside_the_space_and_reach_its_bounds(space):
-    actions = simulator_of(Scripted, action_space=space).task.actions()
+    actions = simulator_of(Scripted, action_space=space).task.actions
     given = actions.to_simulator(np.float32([-1, 1, -7, 7, 0.3])[:, None].repeat(actions.size, 1))
     assert all(space.contains(action) and action.dtype == space.dtype for action in given)
     np.testing.assert_allclose(given[:2], [space.low, space.high], rtol=1e-6)
@@ -85,7 +88,7 @@ def test_actions_are_inside_the_space_and_reach_its_bounds(space):
     [
         (spaces.Box(-np.inf, np.inf, (1,)), "limits of your actuators"),
         (spaces.Box(0, np.finfo(np.float32).max, (1,)), "infinite bounds"),
-        (spaces.MultiDiscrete([2, 2]), "MultiDiscrete actions"),
+        (spaces.Text(3), "Text actions"),
     ],
 )
 def test_unfit_actions_are_refused(space, words):
@@ -95,12 +98,53 @@ def test_unfit_actions_are_refused(space, words):
 
 def test_a_policy_for_other_bounds_asks_for_the_same_action_and_saturates():
     trained_for = simulator_of(Scripted, action_space=spaces.Box(-4, 4, (1,))).task.action_space
-    actions = simulator_of(Scripted, action_space=spaces.Box(-1, 10, (1,))).task.actions(trained_for)
+    actions = Actions(
+        simulator_of(Scripted, action_space=spaces.Box(-1, 10, (1,))).task.action_space, Wiring(), trained_for
+    )
     assert np.ravel(actions.to_simulator(np.float32([[-1], [0.5], [1]]))).tolist() == [-1, 2, 4]
 
 
-def test_a_long_strip_of_floats_is_a_table_and_not_a_picture():
-    assert observed(spaces.Box(0, 1, (100, 8)), np.zeros((100, 8))).shape == (800,)
+@pytest.mark.parametrize(
+    ("shape", "images", "seen"),
+    [
+        ((100, 30), None, (3000,)),
+        ((10, 8), None, (80,)),
+        ((10, 8), True, (10, 8, 1)),
+        ((32, 32), None, (32, 32, 1)),
+        ((32, 32), False, (1024,)),
+    ],
+)
+def test_a_plane_of_floats_is_a_table_unless_it_looks_like_a_picture_or_is_said_to_be(shape, images, seen):
+    assert observed(spaces.Box(0, 1, shape), np.zeros(shape), images=images).shape == seen
+
+
+def test_images_and_critic_only_pick_a_dicts_keys():
+    def shapes(**wiring):
+        observer = simulator_of("simulators:TwoSenses", Wiring(**wiring)).task.observer
+        return observer.shapes(observer.encoders)
+
+    assert shapes() == {"vector": (1,), "image_0": (8, 8, 3), "image_1": (9, 8, 1)}
+    assert shapes(images=("camera",), critic_only=("sensor",)) == {
+        "vector": (72,),
+        "privileged": (1,),
+        "image_0": (8, 8, 3),
+    }
+    with pytest.raises(Refusal, match="Its keys are camera, sensor, spare"):
+        shapes(critic_only=("truth",))
+
+
+@pytest.mark.parametrize(
+    "space",
+    [spaces.MultiDiscrete([[2, 3]], np.int16, start=[[-1, 4]]), spaces.MultiBinary([2, 2]), Mixed.action_space],
+)
+def test_every_kind_of_action_is_inside_its_space_and_comes_back(space):
+    task = simulator_of(Scripted, action_space=space).task
+    drawn = task.actions.random(task.observer.blank(20), np.random.default_rng(0))
+    given = task.actions.to_simulator(drawn)
+    assert all(space.contains(action) for action in given)
+    np.testing.assert_allclose(
+        task.actions.from_numbers(np.array(list(map(task.actions.numbers_in, given)))), drawn, atol=1e-6
+    )
 
 
 PICTURE = np.random.default_rng(0).integers(256, size=(10, 12, 4)).astype(np.uint8)
@@ -132,8 +176,8 @@ def test_resizing_and_greyscale_take_frames_as_rgb():
 
 
 def test_a_stack_starts_as_the_first_frame_repeated():
-    simulator = simulator_of("simulators:Counting", Controls(frame_stack=3))
+    simulator = simulator_of("simulators:Counting", Wiring(frame_stack=3))
     action = np.zeros(1, np.float32)
-    assert simulator.reset(0)[1::2].tolist() == [0, 0, 0]
-    assert [simulator.step(action).observation[1::2].tolist() for _ in range(2)] == [[0, 0, 1], [0, 1, 2]]
-    assert simulator.reset()[1::2].tolist() == [2, 2, 2]
+    assert simulator.reset(0)["vector"][1::2].tolist() == [0, 0, 0]
+    assert [simulator.step(action).observation["vector"][1::2].tolist() for _ in range(2)] == [[0, 0, 1], [0, 1, 2]]
+    assert simulator.reset()["vector"][1::2].tolist() == [2, 2, 2]

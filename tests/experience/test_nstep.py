@@ -4,7 +4,18 @@ from helpers import rollout_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d4pg.experience.nstep import NStepPacker
+from d4pg.experience.nstep import NStepPacker, spanning
+
+
+def read(rows, discount, far=True):
+    """Each row's start, end, return and discount."""
+    far = np.broadcast_to(far, rows.shape)
+    ends = rows["last_observations" if "last_observations" in rows.dtype.names else "next_observations"]
+    ends, sums = (
+        np.where(far, ends["vector"][:, 0], rows["next_observations"]["vector"][:, 0]),
+        spanning(rows, far, discount),
+    )
+    return np.array([rows["observations"]["vector"][:, 0], ends, sums["rewards"], sums["discounts"]])
 
 
 @pytest.mark.parametrize(
@@ -18,10 +29,8 @@ from d4pg.experience.nstep import NStepPacker
     ],
 )
 def test_rewards_1_2_4_with_five_steps_and_a_half(endings, returns, discounts, next_observations):
-    rows = NStepPacker(5, 0.5)(rollout_of([1, 2, 4], endings))
-    assert rows["rewards"].tolist() == returns
-    assert rows["discounts"].tolist() == discounts
-    assert rows["next_observations"].ravel().tolist() == next_observations
+    rows = NStepPacker(5)(rollout_of([1, 2, 4], endings))
+    assert read(rows, 0.5)[1:].tolist() == [next_observations, returns, discounts]
 
 
 @pytest.mark.parametrize(
@@ -34,12 +43,8 @@ def test_rewards_1_2_4_with_five_steps_and_a_half(endings, returns, discounts, n
 def test_old_transitions_span_one_step_except_every_third_where_episodes_terminate(
     endings, returns, discounts, next_observations
 ):
-    rollout = rollout_of([1, 2, 4, 8, 16], endings)
-    new, old = NStepPacker(2, 0.5, paired=True)(rollout).T
-    assert new.tobytes() == NStepPacker(2, 0.5)(rollout).tobytes()
-    assert old["rewards"].tolist() == returns
-    assert old["discounts"].tolist() == discounts
-    assert old["next_observations"].ravel().tolist() == next_observations
+    rows = NStepPacker(2)(rollout_of([1, 2, 4, 8, 16], endings))
+    assert read(rows, 0.5, far=rows["cautious"])[1:].tolist() == [next_observations, returns, discounts]
 
 
 def slow_transitions(rewards, endings, steps, discount):
@@ -58,8 +63,8 @@ def slow_transitions(rewards, endings, steps, discount):
 def test_any_cutting_into_rollouts_gives_the_slow_reference(endings, steps, piece):
     endings += "l"
     rewards = np.sin(np.arange(len(endings)))
-    whole, pack = rollout_of(rewards, endings), NStepPacker(steps, 0.9)
+    whole, pack = rollout_of(rewards, endings), NStepPacker(steps)
     pieces = [whole.map(lambda array, at=at: array[at : at + piece]) for at in range(0, len(endings), piece)]
     rows = np.concatenate([pack(rollout) for rollout in pieces])
-    found = np.column_stack([rows[name] for name in ("observations", "next_observations", "rewards", "discounts")])
+    found = read(rows, 0.9).T
     np.testing.assert_allclose(found, list(slow_transitions(rewards, endings, steps, 0.9)), atol=1e-5)

@@ -6,14 +6,13 @@ from helpers import Rig, raw_rollouts
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d4pg.envs.spaces import action_box, observation_box
-from d4pg.envs.task import Controls, Task
 from d4pg.experience import ring
 from d4pg.experience.frames import FramePacker
 from d4pg.experience.limiter import Limiter, Pace
-from d4pg.experience.nstep import NStepPacker, transition_layout
+from d4pg.experience.nstep import NStepPacker
 from d4pg.experience.replay import Layout, Replay
 from d4pg.files import Archive, write_archive
+from d4pg.records import Report
 
 
 @given(st.lists(st.integers(0, 12), max_size=8), st.integers(1, 9))
@@ -45,73 +44,84 @@ def test_a_snapshot_is_unchanged_by_what_is_added_while_it_is_written(filled, mo
     assert restored.rows.tolist() == expected.tolist()
 
 
-@given(st.lists(st.integers(0, 12), min_size=1, max_size=8), st.integers(1, 9), st.integers(1, 11))
-def test_only_the_newest_rows_come_back_in_their_first_form(sizes, capacity, window):
-    row_type, ones = np.dtype([("rewards", int)]), np.ones(1)
-    task = Task(observation_box(-ones, 1, np.float32), action_box(-ones, ones, np.float32), Controls())
-    replay, count = Replay(Layout(row_type, task, window=window), capacity), 0
+@given(st.lists(st.integers(0, 12), min_size=1, max_size=8), st.integers(1, 9))
+def test_a_rows_age_is_how_many_came_after_it(sizes, capacity):
+    replay, count = Replay(Layout(np.dtype(int)), capacity), 0
     for size in sizes:
-        replay.add(0, (np.arange(count + 1, count + size + 1)[:, None] * [1, -1]).view(row_type))
+        replay.add(0, np.arange(count, count + size))
         count += size
-    held = range(max(0, count - capacity) + 1, count + 1)
-    found = replay.fetch(np.arange(len(replay)))["rewards"]
-    assert sorted(found, key=abs) == [number if number > count - window else -number for number in held]
+    everything = np.arange(len(replay))
+    assert (replay.ages(everything) == count - 1 - replay.rows(everything)).all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "discount", "share"),
+    [({}, 0.99, 0.25), ({"N_STEP_WINDOW": None}, 0.99, 1), ({}, 0.9, 0), ({"N_STEP_RETURNS": 5}, 0.9, 0.25)],
+)
+def test_new_transitions_span_n_steps_unless_the_horizon_is_short(settings, discount, share):
+    rig = Rig(ENV="simulators:Tracking", ENV_KWARGS={"length": 999}, **{"N_STEP_WINDOW": 100} | settings)
+    rig.feed(404, warm_up=True)
+    discounts = rig.learner.source.draw(10, 1, discount, 0, np.random.default_rng(0)).batches["discounts"]
+    assert np.isclose(discounts, discount**5).mean() == pytest.approx(share, abs=0.01)
+    assert np.isclose(discounts, discount).mean() == pytest.approx(1 - share, abs=0.01)
 
 
 def test_alpha_beta_and_epsilon():
     rig = Rig(ENV="simulators:Tracking", N_STEP_RETURNS=1)
-    replay = Replay(transition_layout(rig.settings, rig.task), 10, alpha=0.5, epsilon=1)
-    replay.add(0, rig.collect(2, at_random=True).experience)
+    replay = Replay(rig.algorithm.replay_layout(rig.settings, rig.task), 10, alpha=0.5, epsilon=1)
+    replay.add(0, rig.collect(2, warm_up=True).experience)
     replay.prioritise(np.arange(2), np.array([0, 8], np.float32))  # priorities 1 and 3
     indices, weights = replay.sample(2, 4, beta=1, rng=np.random.default_rng(0))
     assert indices.tolist() == [[0, 1, 1, 1]] * 2
     np.testing.assert_allclose(weights, [[2, 2 / 3, 2 / 3, 2 / 3]] * 2, rtol=1e-6)
-    replay.add(0, rig.collect(1, at_random=True).experience)  # it enters at the highest, 3
+    replay.add(0, rig.collect(1, warm_up=True).experience)  # it enters at the highest, 3
     assert np.bincount(replay.sample(1, 7, 1, np.random.default_rng(0))[0][0]).tolist() == [1, 3, 3]
 
 
-@pytest.mark.parametrize("window", [None, 100])
-def test_frames_are_stored_once_and_come_back_as_the_same_stacks(window):
-    rig = Rig(raw_rollouts, ENV="simulators:Pictured", FRAME_STACK=3, ENVS_PER_AGENT=2, N_STEP_WINDOW=window)
-    replay = Replay(transition_layout(rig.settings, rig.task), 1000)
-    plain, framed = NStepPacker(5, 0.99), [FramePacker(NStepPacker(5, 0.99, paired=bool(window)), 3) for _ in range(2)]
+@pytest.mark.parametrize("env", ["Pictured", "TwoSenses"])
+def test_frames_are_stored_once_and_come_back_as_the_same_stacks(env):
+    rig = Rig(raw_rollouts, ENV=f"simulators:{env}", FRAME_STACK=3, ENVS_PER_AGENT=2)
+    replay = Replay(rig.algorithm.replay_layout(rig.settings, rig.task), 1000)
+    plain, framed = NStepPacker(5), [FramePacker(NStepPacker(5), rig.task) for _ in range(2)]
     expected, where, frames = [], [], 0
     for steps in (6, 2, 14, 18):
-        rollout = rig.collect(steps, at_random=True).experience
+        rollout = rig.collect(steps, warm_up=True).experience
         rows = plain(rollout)
         for agent, pack in enumerate(framed):  # two agents' reports, interleaved
             experience = pack(rollout)
             frames += len(experience.frames)
             where.append(replay.add(agent, experience))
             expected.append(rows)
-    batch = replay.fetch(np.concatenate(where))
+    batch = replay.rows(np.concatenate(where))
     assert frames == 2 * (40 + 4)  # one for each step, and one for each episode
-    assert batch["kept"].all() and batch["observations"].dtype == np.uint8
-    for name in ("observations", "next_observations"):
-        np.testing.assert_array_equal(batch[name], np.concatenate(expected)[name])
+    assert replay.kept(batch["observations"]).all()
+    for name in ("observations", "next_observations", "last_observations"):
+        for field in rig.task.observer.dtype.names:
+            np.testing.assert_array_equal(
+                replay.unpack(batch[name])[field], np.concatenate(expected)[name][field], strict=True
+            )
 
 
 def test_a_transition_whose_frames_are_overwritten_is_marked():
     rig = Rig(ENV="simulators:Pictured", ENV_KWARGS={"length": 1}, REPLAY_MEM_SIZE=2000)
-    rig.feed(2000, at_random=True)  # 4000 frames, with room for 3200
-    assert rig.learner.replay.fetch(np.arange(2000))["kept"].tolist() == [False] * 400 + [True] * 1600
+    rig.feed(2000, warm_up=True)  # 4000 frames, with room for 3200
+    replay = rig.learner.replay
+    assert replay.kept(replay.rows(np.arange(2000))["observations"]).tolist() == [False] * 400 + [True] * 1600
 
 
-@pytest.mark.parametrize(("window", "needed"), [(None, 45_000), (100, 49_000), (10**9, 85_000)])
-def test_the_memory_of_a_replay_includes_its_window(window, needed):
-    ones = np.ones(1)
-    task = Task(observation_box(-ones, 1, np.float32), action_box(-ones, ones, np.float32), Controls())
-    layout = Layout(np.dtype([("row", np.float32, 10)]), task, window=window)  # 40 bytes, and 5 in the sum-tree
+@pytest.mark.parametrize(("frame", "needed"), [(None, 45_000), (np.dtype((np.uint8, 10)), 56_000)])
+def test_the_memory_of_a_replay(frame, needed):
+    layout = Layout(np.dtype([("row", np.float32, 10)]), frame)  # 40 bytes, and 5 in the sum-tree
     assert layout.bytes_for(1000) == needed
     assert (layout.steps_within(needed), layout.steps_within(needed - 1)) == (1000, 999)
 
 
 def test_the_limiter_holds_agents_and_learner_together():
     limiter = Limiter(Pace(steps_per_update=4, job_steps=8, lead=24, updates_per_call=3, off_policy=True))
-    limiter.collected(11, at_random=True)
+    limiter.collected(Report(11, 11, None, None, [], [], warm_up=True))
     assert (limiter.updates_due(more_to_come=True), limiter.updates_due(more_to_come=False)) == (0, 2)
     assert limiter.may_collect(12) and not limiter.may_collect(13)
-    limiter.collected(20, at_random=False)
+    limiter.collected(Report(20, 25, None, None, [], []))
     assert limiter.updates_due(more_to_come=True) == 3
     limiter.updated(3)
     assert limiter.credit == 19

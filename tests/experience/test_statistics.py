@@ -4,10 +4,8 @@ from helpers import rollout_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d4pg.acting.layers import softmax
 from d4pg.experience.returns import generalised_advantages
-from d4pg.experience.statistics import Moments, Statistics
-from d4pg.experience.support import Support, carry_over
+from d4pg.experience.statistics import Moments, RunningReturns
 
 
 def test_moments_merge_exactly_in_raw_units_and_ignore_constants():
@@ -17,45 +15,14 @@ def test_moments_merge_exactly_in_raw_units_and_ignore_constants():
     np.testing.assert_allclose(merged.inverse_deviation(), [*(1 / samples.std(0)[:2]), 0], rtol=1e-6)
 
 
-def seen(*rewards):
-    return Statistics.of(rollout_of(rewards))
-
-
-@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
-def test_the_support_follows_the_returns_in_any_unit(scale):
-    support = Support(None, None, 0.99)
-    support.follow(seen(0))
-    assert support.provisional
-    support.follow(seen(-10 * scale))
-    assert support.bounds == pytest.approx((-11.5 * scale, 1.5 * scale))
-    support.follow(seen(-10.1 * scale))  # too little to be worth moving for
-    assert support.bounds == pytest.approx((-11.5 * scale, 1.5 * scale))
-    support.follow(seen(-10 * scale, 990 * scale))  # a late prize
-    assert support.bounds == pytest.approx((-160 * scale, 1140 * scale))
-
-
-def test_a_pressed_edge_gives_way_but_not_past_what_rewards_allow():
-    support = Support(None, None, 0.9)
-    for _ in range(50):
-        support.follow(seen(1), overflow=(0.5, 0.5))
-    assert support.bounds == pytest.approx((-0.15, 10))
-
-
-def test_given_bounds_stay():
-    both, one = Support(-1, 2, 0.9), Support(None, 0, 0.9)
-    for support in (both, one):
-        support.follow(seen(-100, 100), overflow=(1, 1))
-    assert both.bounds == (-1, 2)
-    assert one.bounds[0] <= -130 and one.bounds[1] == 0
-
-
-@pytest.mark.parametrize("new", [(-10, 14), (-30, 10), (-100, 200)])
-@pytest.mark.parametrize("mean", [-6, 0.3, 5])
-def test_widening_keeps_what_the_critic_predicts(new, mean):
-    logits = -0.5 * ((np.linspace(-10, 10, 51) - mean) / 2) ** 2
-    matrix, offset = carry_over((-10, 10), new, 51)
-    atoms = np.linspace(*new, 51)
-    assert softmax(logits @ matrix + offset) @ atoms == pytest.approx(mean, abs=0.6 * (atoms[1] - atoms[0]))
+@pytest.mark.parametrize("columns", [1, 2])
+def test_running_returns_go_through_a_limit_and_a_gap_and_stop_at_a_termination(columns):
+    rollout, running = (
+        rollout_of([4, 4, 9, 4, 4], " lxt ").map(lambda array: array.repeat(columns, 1)),
+        RunningReturns(),
+    )
+    halves = [running(rollout.map(lambda array, at=at: array[at]), 0.5) for at in (slice(2), slice(2, None))]
+    assert np.concatenate(halves)[:, -1].tolist() == [4, 6, 6, 7, 4]
 
 
 @given(st.text("    tlx", min_size=1, max_size=20), st.floats(0, 1))

@@ -15,6 +15,7 @@ from utils import ray_sandbox
 
 pytestmark = pytest.mark.xdist_group("ray")
 
+STARTED = []
 PLANT = """
 import os, time
 import gymnasium
@@ -51,11 +52,24 @@ def cluster(project):
         yield made
 
 
+@pytest.fixture(autouse=True)
+def no_run_outlives_its_test():
+    """Or its actors would hold the cluster's processors during the next."""
+    yield
+    while STARTED:
+        if (process := STARTED.pop()).poll() is None:
+            for child in psutil.Process(process.pid).children():
+                child.kill()
+            process.wait()
+
+
 def train(cluster, project, environment=None, **settings):
     words = command("train", **{"LAUNCHER": "ray", "RAY_ADDRESS": cluster.address, **settings})
     with open("log", "w") as log:
         environment = cluster.environment | (environment or {})
-        return subprocess.Popen(cluster.head.command(*words, cwd=project), env=environment, stdout=log, stderr=log)
+        inside = cluster.head.command(*words, cwd=project)
+        STARTED.append(subprocess.Popen(inside, env=environment, stdout=log, stderr=log))
+    return STARTED[-1]
 
 
 def actors(node):
@@ -83,6 +97,7 @@ def test_the_contract(cluster):
     [
         ({}, {"RAY_ADDRESS": "10.77.0.1:7"}, "no Ray cluster at RAY_ADDRESS=10.77.0.1:7"),
         ({}, {"RAY_ADDRESS": "local"}, "host:port"),
+        ({"RAY_ADDRESS": "local"}, {"RAY_ADDRESS": None}, "host:port"),
         ({"RAY_AUTH_TOKEN": "wrong"}, {}, "Token authentication failed"),
     ],
 )

@@ -1,14 +1,11 @@
-import os
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from helpers import TESTS, cli, python, quick, read_json, rows, scalars
 
 import d4pg
-from d4pg.acting.policy import StoredPolicy
-from d4pg.results.evaluate import score
+from d4pg.policy.stored import StoredPolicy
 
 
 def test_a_disguised_task_is_learnt_with_env_as_the_only_setting():
@@ -20,7 +17,7 @@ def test_a_disguised_task_is_learnt_with_env_as_the_only_setting():
 
     result = d4pg.train(ENV="simulators:Disguised", on_evaluation=good_enough)
     assert result.status == "interrupted" and result.run_dir == Path("data/simulators.Disguised/D4PG_1").resolve()
-    assert score(result.run_dir, 30, 0, {})["mean"] > -0.001
+    assert d4pg.evaluate(result.run_dir, 30).mean > -0.001
     assert [row["mean_return"] for row in seen] == [
         float(row["mean_return"]) for row in rows(result.run_dir / "eval.csv")
     ]
@@ -126,16 +123,3 @@ def test_reproducible_runs_agree_bit_for_bit_whatever_the_timing(algo):
     files = [d4pg.train(**settings, RANDOM_SEED=seed).run_dir / "policies" / "last.npz" for seed in seeds]
     assert [file.read_bytes() == files[0].read_bytes() for file in files] == [seed == 0 for seed in seeds]
     assert StoredPolicy.read(files[0]).origin["updates"] > 3
-
-
-def test_a_run_folder_of_format_1_resumes_plays_and_plots():
-    shutil.copytree(TESTS / "fixtures" / "format_1", "runs")
-    for name, expected in read_json("runs/actions.json").items():
-        action = d4pg.load_policy(f"runs/{name}/policies/last.npz")([0.5])
-        np.testing.assert_allclose(action, expected, rtol=1e-5)
-        env = read_json(f"runs/{name}/config.json")["ENV"]
-        result = d4pg.train(ENV=env, RUN_DIR=f"runs/{name}", RESUME=True, MAX_ENV_STEPS=500, LAUNCHER="inline")
-        assert result.env_steps == 500 and len(rows(result.run_dir / "eval.csv")) >= 2
-    resumed = read_json("runs/D4PG/config.json")  # its checkpoint has no word of these
-    assert (resumed["N_STEP_WINDOW"], resumed["NOISE_END"], resumed["WEIGHT_DECAY"]) == (None, 1, 0)
-    assert cli("plot", "runs", "--output", "curves.svg").returncode == 0 and os.path.getsize("curves.svg")

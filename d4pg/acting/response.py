@@ -1,0 +1,74 @@
+"""How long an action goes on mattering: the same episode is played twice, once with one action disturbed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from d4pg.acting.episodes import Player
+from d4pg.policy.network import Network
+from d4pg.records import Nudge, Work
+
+_SIZE = 0.2  # of the disturbance, in half ranges
+_LATEST_START = 20
+_NOTICEABLE = 0.05  # of the range of an episode's rewards
+
+
+class Response(NamedTuple):
+    delay: float  # the mean age, in steps, of the difference that the disturbance makes
+    wait: int  # the steps until the reward first moves
+    time_limit: int | None  # if it was met
+
+
+def measure_response(player: Player, network: Network, job: Nudge) -> Work:
+    """Returns a Response for each seed that repeats its episode."""
+    responses = []
+    for seed in job.seeds:
+        rng = np.random.default_rng(seed)
+        plain = yield from _play(player, network, seed, _LATEST_START + job.steps, None, rng)
+        ending, length = player.episode.ending, player.episode.steps
+        at = int(rng.integers(max(1, min(_LATEST_START, len(plain) // 3))))
+        nudged = yield from _play(player, network, seed, at + job.steps, at, rng)
+        shared = min(len(plain), len(nudged))
+        # Row i + 1 is what step i led to, so up to row `at` the two must agree.
+        if shared > at + 1 and np.allclose(plain[: at + 1], nudged[: at + 1], atol=1e-4):
+            gaps = np.abs(plain[at + 1 : shared] - nudged[at + 1 : shared])
+            # Rewards wobble long after the plant has settled, so only their larger differences count.
+            delay = max(_mean_age(np.linalg.norm(gaps[:, :-1], axis=1)), _mean_age(np.square(gaps[:, -1])))
+            wait = _wait(plain[1:, -1], ending == "terminated")
+            responses.append(Response(delay, wait, length if ending == "time_limit" else None))
+    return responses
+
+
+def _play(player: Player, network: Network, seed: int, steps: int, at: int | None, rng: np.random.Generator) -> Work:
+    """Returns a row for the start and for each step: the normalised observation, and the reward."""
+    actions, memory = player.simulator.actions, network.blank_memory(1)
+    seen = (yield from player.reset(seed))[None]
+    rows = [np.append(_state(network, seen), 0)]
+    while len(rows) <= steps and not player.episode.ending:
+        chosen, memory = network.act(seen, memory)
+        if len(rows) - 1 == at:
+            inwards = -_SIZE * np.sign(chosen + _SIZE * rng.uniform(-1, 1, chosen.shape))
+            others = np.where(actions.allowed(seen), rng.random(chosen.shape) - chosen, -2)
+            other = actions.by_head(lambda head, own: head.greedy(own, False), others)
+            chosen = np.where(actions.is_continuous, chosen + inwards, other).astype(np.float32)
+        if step := player.step(actions.to_simulator(actions.applied(chosen, seen))[0]):
+            seen = step.observation[None]
+            rows.append(np.append(_state(network, seen), step.reward))
+        yield None
+    return np.array(rows, np.float32)
+
+
+def _state(network: Network, seen: np.ndarray) -> np.ndarray:
+    return np.concatenate([normalise(seen[name]).ravel() for name, normalise in network.normalisers.items()])
+
+
+def _mean_age(sizes: np.ndarray) -> float:
+    return float(sizes @ np.arange(1, len(sizes) + 1) / sizes.sum()) if sizes.any() else 0.0
+
+
+def _wait(rewards: np.ndarray, terminated: bool) -> int:
+    if terminated and rewards[-1] >= rewards.mean():  # it reached a goal
+        return len(rewards)
+    rewards = rewards[: max(1, len(rewards) - terminated)]
+    moved = np.abs(rewards - rewards[0]) > _NOTICEABLE * np.ptp(rewards)
+    return int(moved.argmax() if moved.any() else len(rewards))

@@ -1,0 +1,1 @@
+"""ACER (Wang et al. 2017) for discrete actions."""

@@ -1,0 +1,76 @@
+import numpy as np
+
+from d4pg.acting.agent import Packer
+from d4pg.acting.exploration import Exploration, Noise
+from d4pg.acting.hindsight import Hindsight, obstacle
+from d4pg.algorithms.spec import Algorithm, frames_once, whole_rows, work_per_step
+from d4pg.config.settings import Settings
+from d4pg.envs.actions import Actions
+from d4pg.envs.task import Task
+from d4pg.errors import Refusal
+from d4pg.experience.frames import frame_type, stored_type
+from d4pg.experience.limiter import Pace
+from d4pg.experience.nstep import NStepPacker, transition_type
+from d4pg.experience.replay import Layout
+
+USUAL_RATIO = 4.0  # environment steps per update
+SETTLING_UPDATES = 1500  # for which the critic learns alone, where there is something to start from
+_MOST_STEPS = 5  # in a transition, unless N_STEP_RETURNS is given
+_MOST_UPDATES_PER_CALL = 48
+_MOST_WORK_PER_CALL = 4e8  # multiplications in one forward pass, summed: a fraction of a second
+_JOB_STEPS = (16, 1024)
+
+
+def stored_steps(settings: Settings) -> int:
+    return settings.N_STEP_RETURNS or _MOST_STEPS
+
+
+def has_head_start(settings: Settings) -> bool:
+    return any(own is not None for own in (settings.START_FROM, settings.CONTROLLER, settings.DEMONSTRATIONS))
+
+
+class D4PGSpec(Algorithm):
+    name = "D4PG"
+
+    def refuse_settings(self, s: Settings) -> None:
+        if s.V_MIN is not None and s.V_MAX is not None and s.V_MIN >= s.V_MAX:
+            raise Refusal(f"V_MIN ({s.V_MIN:g}) must be below V_MAX ({s.V_MAX:g}). Leave both out to have them found.")
+        if s.REPLAY_MEM_SIZE is not None and s.BATCH_SIZE > s.REPLAY_MEM_SIZE:
+            raise Refusal(f"REPLAY_MEM_SIZE ({s.REPLAY_MEM_SIZE}) must be at least BATCH_SIZE ({s.BATCH_SIZE}).")
+        if s.USE_BATCH_NORM and s.BATCH_SIZE < 2:
+            raise Refusal("USE_BATCH_NORM needs a BATCH_SIZE of 2 or more.")
+
+    def envs_per_agent(self, total: int, agents: int) -> int:
+        return max(1, total // agents)
+
+    def pace(self, settings: Settings, task: Task) -> Pace:
+        ratio, (fewest, most) = settings.ENV_STEPS_PER_UPDATE or USUAL_RATIO, _JOB_STEPS
+        affordable = _MOST_WORK_PER_CALL / (settings.BATCH_SIZE * work_per_step(settings, task))
+        updates = max(1, int(min(_MOST_UPDATES_PER_CALL, affordable, most * settings.agents / ratio)))
+        # Agents together gather, during one call, what the next will use up.
+        job = whole_rows(min(max(updates * ratio / settings.agents, fewest), most), settings)
+        lead = 2 * updates * ratio + 2 * job * settings.agents
+        head_start = SETTLING_UPDATES * has_head_start(settings)
+        return Pace(ratio, job, lead, updates, 2, True, settings.UPDATE_AGENT_EP, head_start)
+
+    def rows_per_call(self, settings: Settings, task: Task) -> tuple[int, int]:
+        return self.pace(settings, task).updates_per_call * settings.BATCH_SIZE, settings.BATCH_SIZE
+
+    def exploration(self, settings: Settings, agent: int, actions: Actions, rng: np.random.Generator) -> Exploration:
+        return Noise(settings, agent, actions, rng)
+
+    def packer(self, settings: Settings, task: Task) -> Packer:
+        return frames_once(NStepPacker(stored_steps(settings)), task)
+
+    def hindsight(self, settings: Settings, task: Task, rng: np.random.Generator) -> Hindsight | None:
+        if settings.HINDSIGHT is False or obstacle(task):
+            return None
+        return Hindsight(task, stored_steps(settings), bool(settings.HINDSIGHT), settings.REWARD_CLIP, rng)
+
+    def replay_layout(self, settings: Settings, task: Task) -> Layout:
+        steps = stored_steps(settings)
+        reach = 2 * settings.envs_per_agent * (steps + settings.FRAME_STACK + 1)
+        return Layout(transition_type(stored_type(task), task.actions.size, steps), frame_type(task), 1, reach)
+
+
+SPEC = D4PGSpec()

@@ -1,0 +1,50 @@
+"""Writing and running SavedModel and LiteRT."""
+
+import contextlib
+import io
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from d4pg.commands.export.graph import Model
+from d4pg.learning.operations import TENSORFLOW
+
+
+def write_savedmodel(model: Model, path: Path) -> None:
+    def act(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        values = model.graph.run(TENSORFLOW, [inputs[name] for name in model.graph.inputs])
+        outputs = {
+            name: tf.reshape(value, (-1, *shape))
+            for (name, shape), value in zip(model.outputs.items(), values, strict=True)
+        }
+        return outputs | ({"actions": tf.cast(outputs["actions"], tf.int64)} if model.whole_actions else {})
+
+    specs = {name: tf.TensorSpec((None, *shape), tf.float32, name) for name, shape in model.graph.inputs.items()}
+    module = tf.Module()
+    module.act = tf.function(act, autograph=False)
+    tf.saved_model.save(module, str(path), {"serving_default": module.act.get_concrete_function(**specs)})
+
+
+def load_savedmodel(path: Path) -> Callable[..., dict[str, np.ndarray]]:
+    model = tf.saved_model.load(str(path))
+
+    def run(**inputs: np.ndarray) -> dict[str, np.ndarray]:
+        results = model.signatures["serving_default"](**{name: tf.constant(array) for name, array in inputs.items()})
+        return {name: tensor.numpy() for name, tensor in results.items()}
+
+    return run
+
+
+def write_litert(model: Model, path: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        write_savedmodel(model, Path(folder))
+        path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(folder).convert())
+
+
+def load_litert(path: Path) -> Callable[..., dict[str, np.ndarray]]:
+    from ai_edge_litert.interpreter import Interpreter
+
+    return Interpreter(model_content=path.read_bytes()).get_signature_runner("serving_default")

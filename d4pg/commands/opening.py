@@ -1,0 +1,72 @@
+"""Opening a policy together with an environment to run it in."""
+
+import contextlib
+import dataclasses
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from d4pg.console import notice
+from d4pg.envs import naming, trust
+from d4pg.envs.source import EnvSource
+from d4pg.envs.wiring import Wiring
+from d4pg.errors import Refusal
+from d4pg.files import Json, from_json, lost_in_json
+from d4pg.policy.runner import refuse_unfit_controller
+from d4pg.policy.stored import StoredPolicy, policy_file
+
+
+@dataclass(frozen=True)
+class Opened:
+    stored: StoredPolicy
+    file: Path
+
+    @classmethod
+    def of(cls, path: str | Path) -> "Opened":
+        file = policy_file(Path(path).expanduser())
+        return cls(StoredPolicy.read(file), file)
+
+    def source(self, env: object, changes: Json, controller: object) -> EnvSource:
+        """The environment that the policy was evaluated on, or `env`, with `changes` to its arguments."""
+        stored = self.stored
+        place, attribute = naming.split(stored.env)
+        if env is None and place == "__main__":  # a class from a notebook's cell
+            found = getattr(sys.modules["__main__"], attribute, None)
+            env = found if naming.is_environment_class(found) and found.__module__ == "__main__" else None
+        spec = trust.stored_spec(stored.env, stored.provenance) if env in (None, stored.env) and not place else None
+        if spec is not None and (env is None or stored.env not in naming.registered()):
+            name, env = stored.env, spec
+        elif env is None:
+            name = trust.trusted_name(stored.env, stored.provenance, self.file)
+        else:
+            name = naming.canonical_name(env)
+        same = naming.split(name)[1] == attribute
+        if stored.env_kwargs and not same:
+            notice(f"ENV is not the policy's own, so its arguments are left out: {', '.join(stored.env_kwargs)}.")
+        kept = {key: value for key, value in stored.env_kwargs.items() if same and key not in changes}
+        if not callable(env):
+            trust.announce(name)
+        return EnvSource.pack(name, env, from_json(kept) | changes, controller, from_file=env is None)
+
+    def own_controller(self, given: object) -> object:
+        """What the policy itself needs of it."""
+        refuse_unfit_controller(self.stored, given, "CONTROLLER=")
+        return given if self.stored.task.wiring.residual is not None else None
+
+    def wiring(self, max_episode_steps: int | None) -> Wiring:
+        own = self.stored.task.wiring
+        return dataclasses.replace(own, max_episode_steps=max_episode_steps or own.max_episode_steps)
+
+    def env_from(self, train_params: Json) -> object:
+        """A params file's ENV is for its own runs: a policy from elsewhere keeps its environment."""
+        with contextlib.suppress(Refusal):
+            if naming.folder_name(naming.canonical_name(train_params.get("ENV"))) == naming.folder_name(
+                self.stored.env
+            ):
+                return train_params["ENV"]
+        return None
+
+    def objects_from(self, train_params: Json) -> Json:
+        """Arguments that a file cannot hold come from where the evaluator got them."""
+        given = {**(train_params.get("ENV_KWARGS") or {}), **(train_params.get("EVAL_ENV_KWARGS") or {})}
+        return {key: given[key] for key in self.stored.env_kwargs if key in given and lost_in_json(given[key])}

@@ -1,0 +1,128 @@
+"""What is kept of a played episode: a video, a table of steps and a snapshot."""
+
+import contextlib
+import csv
+import itertools
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from d4pg.commands.play import pictures
+from d4pg.commands.play.steering import Decision
+from d4pg.commands.play.video import Gif, Mp4, at_size, writer_for
+from d4pg.config.settings import PlaySettings
+from d4pg.envs.simulator import Step
+from d4pg.policy.stored import StoredPolicy
+from d4pg.records import Trace
+
+_MOST_TRACED_EPISODES = 5
+
+
+class _Spool:
+    """Frames waiting on the disk, since the return that follows each is known only at the episode's end."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._entries: list[tuple[int, tuple[int, ...]] | None] = []
+
+    def add(self, frame: np.ndarray | None) -> None:
+        self._entries.append(None if frame is None else (self._file.write(zlib.compress(frame.data, 1)), frame.shape))
+
+    def drain(self) -> Iterator[np.ndarray | None]:
+        with self._file:
+            self._file.seek(0)
+            for entry in self._entries:
+                yield entry and np.frombuffer(zlib.decompress(self._file.read(entry[0])), np.uint8).reshape(entry[1])
+
+
+class Recording:
+    """All the episodes of one play go into one video, under a name that no file has yet."""
+
+    def __init__(self, settings: PlaySettings, stored: StoredPolicy, folder: Path, name: str, fps: float) -> None:
+        self._settings, self._stored, self._fps = settings, stored, fps
+        self._video_class = None if settings.RECORD_DIR is None else writer_for(settings.RECORD_FORMAT)
+        names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        taken = {path.name.partition(".")[0] for path in folder.glob("*")}
+        self._stem = folder / next(name for name in names if name not in taken)
+        self._open = contextlib.ExitStack()
+        self._video: Gif | Mp4 | None = None
+        self._table: Any = None
+        self._shape: tuple[int, ...] = ()
+        self._spool = _Spool()
+        self._distributions: list[np.ndarray | None] = []
+        self._rewards: list[float] = []
+        self._steps: list[tuple] = []  # of an episode that has no picture
+        self._traces: dict[str, Trace] = {}
+        self.files: list[Path] = []
+
+    @property
+    def wants_frames(self) -> bool:
+        return self._video_class is not None
+
+    def add(
+        self, place: tuple[int, int], frame: np.ndarray | None, seen: np.ndarray, decision: Decision, step: Step
+    ) -> None:
+        """`place` is the episode and the step."""
+        latest = self._stored.task.observer.latest(seen)
+        if frame is None and self.wants_frames and len(self._traces) < _MOST_TRACED_EPISODES:
+            self._steps.append((latest, decision.numbers, step.reward))
+        if self._settings.SHOW_CRITIC and self.wants_frames:
+            self._spool.add(frame)
+            self._distributions.append(decision.distribution)
+            self._rewards.append(step.reward)
+        elif frame is not None and self.wants_frames:
+            self._add_frame(frame)
+        if self._settings.RECORD_CSV:
+            self._add_row(place, latest, decision, step)
+
+    def look(self, place: tuple[int, int], seen: np.ndarray) -> None:
+        if place[1] == self._settings.SNAPSHOT_STEP:
+            for index, name in enumerate(self._stored.task.observer.cameras):
+                picture = pictures.snapshot(seen[name], self._stored.task.wiring.frame_stack)
+                ending = ".episode{}_step{}".format(*place) + f"_{name}" * bool(index)
+                Image.fromarray(picture).save(self._new_file(f"{ending}.png"))
+
+    def end_episode(self, support: np.ndarray | None, beyond: float) -> None:
+        if self._steps:
+            self._traces[f"Episode {len(self._traces) + 1}"] = Trace(*map(np.array, zip(*self._steps, strict=True)))
+            self._steps = []
+        if support is not None and self._rewards:
+            realised = pictures.realised_returns(self._rewards, self._stored.discount, beyond)
+            panel = pictures.CriticPanel(support, np.array(self._distributions), realised)
+            for step, frame in enumerate(self._spool.drain()):
+                self._add_frame(panel.beside(frame, step))
+            self._spool, self._distributions, self._rewards = _Spool(), [], []
+
+    def close(self) -> None:
+        self._open.close()
+        if self._traces:
+            from d4pg.commands.traces import draw_traces
+
+            draw_traces(self._stored.task, self._traces).savefig(self._new_file(".png"), dpi=130)
+
+    def _add_frame(self, frame: np.ndarray) -> None:
+        if self._video is None and self._video_class is not None:
+            self._video = self._video_class(self._new_file(f".{self._settings.RECORD_FORMAT}"), self._fps)
+            self._shape = frame.shape
+            self._open.callback(self._video.close)
+        assert self._video is not None
+        self._video.add(at_size(frame, self._shape))
+
+    def _add_row(self, place: tuple[int, int], latest: np.ndarray, decision: Decision, step: Step) -> None:
+        """A log that DEMONSTRATIONS takes."""
+        action = [int(number) if number.is_integer() else number for number in decision.numbers.tolist()]
+        if self._table is None:
+            self._table = csv.writer(self._open.enter_context(self._new_file(".csv").open("w", newline="")))
+            columns = [f"observation_{i}" for i in range(len(latest))] + [f"action_{i}" for i in range(len(action))]
+            self._table.writerow(["episode", "step", *columns, "reward", "value", "terminated"])
+        self._table.writerow([*place, *latest, *action, step.reward, decision.value, int(step.terminated)])
+
+    def _new_file(self, ending: str) -> Path:
+        self._stem.parent.mkdir(parents=True, exist_ok=True)
+        self.files.append(self._stem.with_name(self._stem.name + ending))
+        return self.files[-1]

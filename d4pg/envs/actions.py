@@ -1,0 +1,161 @@
+"""Between a network's actions and the simulator's.
+
+An action has three forms: a row of float32 for networks (-1 to 1, or one-hot), a row of numbers in the simulator's
+units, and the value that `step` takes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from d4pg.envs.heads import HEADS, Choices, Continuous, Head
+from d4pg.envs.spaces import Composite, Discrete, Space, assemble, leaves, part_at, refuse_too_many_actions
+from d4pg.envs.wiring import Wiring
+from d4pg.errors import Refusal
+
+_SATURATED = 0.99
+
+
+class Actions:
+    def __init__(self, space: Space, wiring: Wiring, trained_for: Space | None = None) -> None:
+        self.space, self.residual = space, wiring.residual
+        self.places = [place for place, _ in leaves(space)]
+        self.size = sum(leaf.width for _, leaf in leaves(space))
+        refuse_too_many_actions(self.size)
+        self.heads: list[tuple[slice, Head]] = []
+        start = 0
+        for (_, leaf), (_, own) in zip(leaves(space), leaves(trained_for or space), strict=True):
+            self.heads.append((slice(start, start + leaf.width), HEADS[type(leaf)](leaf, own)))
+            start += leaf.width
+        self.numbers = sum(head.numbers for _, head in self.heads)
+        self.is_continuous = np.concatenate([[type(head) is Continuous] * head.space.width for _, head in self.heads])
+        # The columns of each single choice.
+        self.choices = [
+            slice(columns.start + group.start, columns.start + group.stop)
+            for columns, head in self.heads
+            if isinstance(head, Choices)
+            for group in head.groups
+        ]
+        self.is_one_choice = isinstance(space, Discrete) and not space.shape
+        for name, value in (("MAX_ACTION_CHANGE", wiring.max_action_change), ("RESIDUAL", wiring.residual)):
+            if value is not None and (self.choices or any(head.is_whole for head in self._continuous())):
+                raise Refusal(f"{name} needs actions that are all floats, and these are {space}. Remove it.")
+        self.rate_limit = None if wiring.max_action_change is None else self._rate_limit(wiring.max_action_change)
+
+    def by_head(self, function: Callable[..., np.ndarray], *batches: np.ndarray) -> np.ndarray:
+        """Joins `function(head, *its columns of each batch)` over the heads."""
+        if len(self.heads) == 1:
+            return function(self.heads[0][1], *batches)
+        parts = [function(head, *(batch[..., columns] for batch in batches)) for columns, head in self.heads]
+        return np.concatenate(parts, -1)
+
+    def allowed(self, observations: np.ndarray) -> np.ndarray:
+        return observations["mask"] if self.choices else np.ones((len(observations), self.size), bool)
+
+    def random(self, observations: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.by_head(lambda head, allowed: head.random(allowed, rng), self.allowed(observations))
+
+    def applied(self, actions: np.ndarray, observations: np.ndarray) -> np.ndarray:
+        """What the plant gets: a policy gives a correction under RESIDUAL, or else a change under a rate limit."""
+        if self.residual is None and self.rate_limit is None:
+            return actions
+        actions = np.clip(actions, -1, 1)
+        if self.residual is not None:
+            actions = observations["suggestion"] + np.float32(self.residual) * actions
+        if self.rate_limit is not None:
+            last, limit = observations["last_action"], self.rate_limit
+            actions = last + (limit * actions if self.residual is None else np.clip(actions - last, -limit, limit))
+        return np.clip(actions, -1, 1)
+
+    def asking_for(self, applied: np.ndarray, observations: np.ndarray) -> np.ndarray:
+        """The reverse of `applied`, as nearly as the limits allow."""
+        if self.residual is not None:
+            applied = (applied - observations["suggestion"]) / np.float32(self.residual)
+        elif self.rate_limit is not None:
+            applied = (applied - observations["last_action"]) / np.maximum(self.rate_limit, np.float32(1e-30))
+        return np.clip(applied, -1, 1)
+
+    def to_numbers(self, applied: np.ndarray) -> np.ndarray:
+        return self.by_head(lambda head, part: head.to_numbers(part), applied)
+
+    def from_numbers(self, numbers: np.ndarray) -> np.ndarray:
+        return np.concatenate([head.from_numbers(part) for head, part in self._split(numbers)], -1)
+
+    def contains(self, numbers: np.ndarray) -> np.ndarray:
+        return np.concatenate([head.contains(part) for head, part in self._split(numbers)], -1)
+
+    def to_leaves(self, applied: np.ndarray) -> list[np.ndarray]:
+        """A batch for each leaf of the space."""
+        return [
+            head.to_numbers(applied[:, columns]).astype(head.space.dtype).reshape(-1, *head.space.shape)
+            for columns, head in self.heads
+        ]
+
+    def to_simulator(self, applied: np.ndarray) -> Sequence[Any]:
+        batches = self.to_leaves(applied)
+        if isinstance(self.space, Composite):
+            parts = [self._rows(batch, head) for batch, (_, head) in zip(batches, self.heads, strict=True)]
+            return [assemble(self.space, iter(values)) for values in zip(*parts, strict=True)]
+        return self._rows(batches[0], self.heads[0][1])
+
+    def numbers_in(self, action: object) -> np.ndarray:
+        """Of one of the simulator's actions. Raises LookupError, TypeError or ValueError if it has another form."""
+        parts = zip(self.places, self.heads, strict=True)
+        return np.concatenate(
+            [np.asarray(part_at(action, place), np.float64).reshape(head.numbers) for place, (_, head) in parts]
+        )
+
+    def calmness(self, applied: np.ndarray) -> tuple[float | None, float | None]:
+        """Of consecutive actions: the mean change in half ranges, and the share of continuous ones at a bound."""
+        applied = np.clip(applied, -1, 1)
+        changes = self.by_head(lambda head, part: head.changes(part[:-1], part[1:]), applied)
+        at_bound = np.abs(applied[:, self.is_continuous]) >= _SATURATED
+        return float(changes.mean()) if changes.size else None, float(at_bound.mean()) if at_bound.size else None
+
+    def mask_from(self, given: Any, lead: tuple[int, ...] = ()) -> np.ndarray:
+        """From a simulator's: a flag for each option of each choice, flat or nested as the space is."""
+        mask = np.ones((*lead, self.size), bool)
+        try:
+            if isinstance(given, dict):
+                discrete = [isinstance(head, Choices) for _, head in self.heads]
+                given = [part_at(given, place) for place, wanted in zip(self.places, discrete, strict=True) if wanted]
+            mask[..., ~self.is_continuous] = _flat(given, lead).reshape(*lead, int((~self.is_continuous).sum()))
+        except (LookupError, TypeError, ValueError):
+            raise Refusal(
+                f"The action mask does not fit {self.space}. Give one True or False for each of its "
+                f"{(~self.is_continuous).sum()} options."
+            ) from None
+        return mask
+
+    def allows_any(self, mask: np.ndarray) -> np.ndarray:
+        return np.logical_and.reduce([mask[..., group].any(-1) for group in self.choices])
+
+    @staticmethod
+    def _rows(batch: np.ndarray, head: Head) -> list:
+        return list(batch) if head.space.shape or isinstance(head, Choices) else [np.array(row) for row in batch]
+
+    def _split(self, numbers: np.ndarray) -> list[tuple[Head, np.ndarray]]:
+        ends = np.cumsum([head.numbers for _, head in self.heads])[:-1]
+        return [(head, part) for (_, head), part in zip(self.heads, np.split(numbers, ends, -1), strict=True)]
+
+    def _continuous(self) -> list[Continuous]:
+        return [head for _, head in self.heads if isinstance(head, Continuous)]
+
+    def _rate_limit(self, limits: tuple[float, ...]) -> np.ndarray:
+        """In half ranges, and a shade under what was asked, so that rounding never breaks it."""
+        if len(limits) not in (1, self.size):
+            raise Refusal(f"MAX_ACTION_CHANGE has {len(limits)} numbers. Give one, or one for each of {self.size}.")
+        heads = self._continuous()
+        half_range = np.concatenate([head.half_range for head in heads])
+        largest = np.concatenate([np.abs(head.middle) + head.half_range for head in heads])
+        usable = np.array(limits) - 8 * np.spacing(largest.astype(np.float32))
+        if (usable <= 0).any():
+            raise Refusal(f"MAX_ACTION_CHANGE is below float32's resolution for {self.space}. Raise it.")
+        return np.minimum(usable / np.where(half_range > 0, half_range, np.inf), 2).astype(np.float32)
+
+
+def _flat(given: Any, lead: tuple[int, ...]) -> np.ndarray:
+    if not lead and isinstance(given, list | tuple) and any(part is None or np.iterable(part) for part in given):
+        return np.concatenate([_flat(part, lead) for part in given if part is not None])
+    return np.asarray(given, np.float32).reshape(*lead, -1) != 0

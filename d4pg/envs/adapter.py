@@ -1,0 +1,229 @@
+"""Gymnasium's API, the old gym API and the wrappers of older D4PG scripts, behind one set of calls."""
+
+import contextlib
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from d4pg.envs import spaces
+from d4pg.errors import Refusal
+
+_DEFAULT_FPS = 30.0
+_GOAL_KEYS = {"observation", "achieved_goal", "desired_goal"}
+# Their statistics are each process's own, and are not in the policy's file.
+_RUNNING_STATISTICS = ("NormalizeObservation", "NormalizeReward", "VecNormalize")
+
+
+def parameters_of(function: Callable[..., object], required: bool = False) -> set[str]:
+    """The names that a function takes, or only those without a default, with "**" if it takes any."""
+    try:
+        found = [p for p in inspect.signature(function).parameters.values() if not required or p.default is p.empty]
+    except (TypeError, ValueError):
+        return set()
+    return {"**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in found}
+
+
+def render_modes(env_or_class: object) -> tuple[str, ...]:
+    metadata = getattr(env_or_class, "metadata", None)  # on a wrapper's class, it is a property
+    return tuple(metadata.get("render_modes") or ()) if isinstance(metadata, Mapping) else ()
+
+
+class Goals(NamedTuple):
+    """Gymnasium's goal interface. Each takes the achieved goal, the desired goal and an info."""
+
+    reward: Callable[..., object]
+    terminated: Callable[..., object] | None
+
+
+class AnyEnv:
+    vector_size = 0
+
+    def __init__(self, env: Any, declared_limit: int | None = None, prefix: str = "") -> None:
+        for method in ("reset", "step"):
+            if not callable(getattr(env, method, None)):
+                raise Refusal(f"ENV gave a {type(env).__name__}, which has no {method}(). Give an environment.")
+        self.env = env
+        self._refuse_running_statistics()
+        # Some write reset(self, seed, options), with no defaults.
+        self._reset_arguments = dict.fromkeys(parameters_of(env.reset, required=True) & {"seed", "options"})
+        self.observation_space = self._space(f"{prefix}observation_space", "get_state_bounds")
+        self.action_space = self._space(f"{prefix}action_space", "get_action_bounds")
+        self.normalise_reward = getattr(env, "normalise_reward", None)
+        self.limit = self._declared_limit() or declared_limit
+        self._mask_method = self._inherited("action_masks")
+        self.goals = self._goals()
+        self._steps = 0
+
+    def _layers(self) -> Iterator[object]:
+        """The environment, and those that it wraps."""
+        env = self.env
+        for _ in range(20):
+            if env is not None:
+                yield env
+                env = (
+                    next(iter(vars(env).get("envs") or [None]))
+                    if hasattr(env, "env_fns")
+                    else getattr(env, "env", None)
+                )
+
+    def _inherited(self, name: str) -> Any:
+        return next((value for env in self._layers() if (value := getattr(env, name, None)) is not None), None)
+
+    def _declared_limit(self) -> int | None:
+        """From the outermost layer that has one."""
+        for env in self._layers():
+            spec_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+            for limit in (
+                getattr(env, "_max_episode_steps", None),
+                spec_limit,
+                getattr(env, "max_episode_steps", None),
+            ):
+                if isinstance(limit, int | float | np.integer) and 1 <= limit < np.inf:
+                    return int(limit)
+        return None
+
+    def _refuse_running_statistics(self) -> None:
+        for env in self._layers():
+            name = next((kind.__name__ for kind in type(env).__mro__ if kind.__name__ in _RUNNING_STATISTICS), None)
+            if name and getattr(env, "update_running_mean", True):
+                raise Refusal(
+                    f"The environment is wrapped in {name}, whose statistics would differ between processes and "
+                    "be missing from the policy. Remove it: d4pg scales observations and rewards itself."
+                )
+
+    def _goals(self) -> Goals | None:
+        space, reward = self.observation_space, self._inherited("compute_reward")
+        keys = {key for key, _ in space.parts} if isinstance(space, spaces.Composite) else set()
+        return Goals(reward, self._inherited("compute_terminated")) if keys >= _GOAL_KEYS and callable(reward) else None
+
+    def _space(self, name: str, bounds_method: str) -> spaces.Space:
+        observing = name.endswith("observation_space")
+        if (space := getattr(self.env, name, None)) is not None:
+            return spaces.describe(space, acting=not observing)
+        if not hasattr(self.env, bounds_method):
+            raise Refusal(f"The environment has no {name}. Set self.{name} to a gymnasium.spaces.Box in its __init__.")
+        low, high = getattr(self.env, bounds_method)()
+        if observing and np.ndim(low) == 0 and hasattr(self.env, "get_state_dims"):
+            low = np.full(self.env.get_state_dims(), low)
+        elif np.ndim(low) == 0 and hasattr(self.env, "get_action_dims"):
+            low = np.full(self.env.get_action_dims(), low)
+        box = spaces.observation_box if observing else spaces.action_box
+        return box(np.atleast_1d(low), high, np.float32)
+
+    def reset(self, seed: int | None) -> tuple[object, object]:
+        """The observation and the info."""
+        self._steps = 0
+        result = self.env.reset(**self._reset_arguments) if seed is None else self._seeded_reset(seed)
+        return (result[0], result[1]) if self._has_info(result) else (result, None)
+
+    def _seeded_reset(self, seed: int) -> Any:
+        # Many simulators draw from the global generators.
+        random.seed(seed)
+        np.random.seed(seed)
+        takes = parameters_of(self.env.reset)
+        if "seed" not in takes:
+            for name in ("set_random_seed", "seed"):
+                if callable(method := getattr(self.env, name, None)):
+                    method(seed)
+                    break
+        if takes & {"seed", "**"}:
+            try:
+                return self.env.reset(**self._reset_arguments | {"seed": seed})
+            except TypeError as error:  # a wrapper passed it on to an old reset()
+                if "unexpected keyword argument 'seed'" not in str(error):
+                    raise
+        return self.env.reset(**self._reset_arguments)
+
+    def _has_info(self, result: object) -> bool:
+        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
+            return False
+        # A bare Tuple(anything, Dict) observation looks the same, but for its keys.
+        match self.observation_space:
+            case spaces.Composite("Tuple", (_, (_, spaces.Composite("Dict", parts)))):
+                return {key for key, _ in parts} != set(result[1] or ())
+        return True
+
+    def step(self, action: object) -> tuple[object, object, bool, bool, object]:
+        result = self.env.step(action)
+        self._steps += 1
+        count = len(result) if isinstance(result, tuple | list) else 1
+        if count == 5:
+            observation, reward, terminated, truncated, info = result
+        elif count == 4 and isinstance(result[3], bool | np.bool_):
+            (observation, reward, terminated, truncated), info = result, {}
+        elif count in (3, 4):
+            observation, reward, done = result[:3]
+            info = result[3] if count == 4 and isinstance(result[3], dict) else {}
+            truncated = info.get("TimeLimit.truncated", _flag(done) and self._steps == self.limit)
+            terminated = _flag(done) and not truncated
+        else:
+            raise Refusal(
+                f"step() returned {count} value(s). Return (observation, reward, terminated, truncated, info)."
+            )
+        return observation, reward, _flag(terminated), _flag(truncated) or self._steps == self.limit, info
+
+    def mask(self, info: object) -> object:
+        if self._mask_method is not None:
+            return self._mask_method() if callable(self._mask_method) else self._inherited("action_masks")
+        return info.get("action_mask") if isinstance(info, dict) else None
+
+    def adopt_render_mode(self, render_mode: str) -> None:
+        """For a wrapper or a factory that has no way to pass the mode on to the environment inside it."""
+        inner = getattr(self.env, "unwrapped", self.env)
+        if getattr(inner, "render_mode", None) is None and render_mode in render_modes(inner):
+            with contextlib.suppress(AttributeError):  # a read-only property
+                inner.render_mode = render_mode
+
+    def picture(self) -> np.ndarray | None:
+        """The current frame as RGB, or None if the environment draws none."""
+        frame = np.asarray(self._render("rgb_array"))
+        if frame.ndim not in (2, 3):
+            return None
+        frame = np.atleast_3d(frame)
+        if frame.shape[0] in (1, 3, 4) and frame.shape[2] > 4:
+            frame = np.moveaxis(frame, 0, -1)
+        if frame.dtype != np.uint8:
+            gain = 255 if frame.dtype.kind in "fb" and frame.max() <= 1 else 1
+            frame = np.clip(np.rint(frame * gain), 0, 255).astype(np.uint8)
+        return np.array(frame[..., :3] if frame.shape[2] >= 3 else frame[..., [0, 0, 0]], order="C")
+
+    def show(self) -> None:
+        if getattr(self.env, "render_mode", None) != "human":  # in that mode, step() draws by itself
+            self._render("human")
+
+    def _render(self, mode: str) -> object:
+        render = getattr(self.env, "render", None)
+        with contextlib.suppress(NotImplementedError):
+            if render is not None:
+                return render(mode=mode) if "mode" in parameters_of(render) else render()
+        return None
+
+    @property
+    def fps(self) -> float:
+        metadata = self._inherited("metadata") or {}
+        if self._inherited("control_timestep") and self.step_seconds:  # its wrapper's metadata is the same for all
+            return 1 / self.step_seconds
+        return float(metadata.get("render_fps") or metadata.get("video.frames_per_second") or _DEFAULT_FPS)
+
+    @property
+    def step_seconds(self) -> float | None:
+        """Of simulated time, where the environment says."""
+        method = self._inherited("control_timestep")  # dm_control's
+        seconds = method() if callable(method) else self._inherited("dt")
+        return float(seconds) if isinstance(seconds, float) and 0 < seconds < np.inf else None
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+def _flag(value: object) -> bool:
+    if type(value) is bool:
+        return value
+    flags = np.array(list(value.values()) if isinstance(value, dict) else value, object).ravel()
+    if len(flags) != 1 or isinstance(flags[0], str):
+        raise Refusal(f"step() says {value!r:.60} for the episode's end. Return one True or False.")
+    return bool(flags[0])

@@ -1,0 +1,86 @@
+"""Telling a picture from a table of numbers, and bringing it to one form."""
+
+import numpy as np
+
+from d4pg.envs.spaces import Box, Leaf, Place, part_at
+from d4pg.envs.wiring import Wiring
+from d4pg.errors import NonFinite, Refusal
+
+_SMALLEST_SIDE = 8  # anything smaller is a table of numbers, not a picture
+_SMALLEST_FLOAT_PLANE = 24  # rounding to 256 levels would spoil a table of floats, so those must look more the part
+_LARGEST_UNRESIZED_SIDE = 96
+_DEFAULT_SIDE = 64
+_MOST_PIXELS = 50_000_000
+_CHANNELS = (1, 3, 4)
+FORMS = (
+    f"a Box of at least {_SMALLEST_SIDE} pixels a side, with 1, 3 or 4 channels and the same finite bounds throughout"
+)
+
+
+def channel_axis(space: Leaf) -> int | None:
+    """Where it would keep a picture's channels: 0, 2, or -1 for nowhere. None if it cannot be a picture."""
+    if not isinstance(space, Box) or not space.low or space.low == space.high:
+        return None
+    shape = space.shape
+    if len(shape) == 2 and min(shape) >= _SMALLEST_SIDE:
+        return -1
+    if len(shape) == 3 and shape[2] in _CHANNELS and min(shape[:2]) >= _SMALLEST_SIDE:
+        return 2
+    if len(shape) == 3 and shape[0] in _CHANNELS and min(shape[1:]) >= _SMALLEST_SIDE:
+        return 0
+    return None
+
+
+def looks_like_a_picture(space: Leaf, wiring: Wiring) -> bool:
+    if not isinstance(space, Box) or (axis := channel_axis(space)) is None or space.low != (0,):
+        return False
+    if np.dtype(space.dtype).kind != "f":
+        return space.high[0] <= 255
+    large = min(space.shape) >= _SMALLEST_FLOAT_PLANE or wiring.frame_size is not None or wiring.greyscale
+    return space.high[0] in (1, 255) and (axis != -1 or (large and max(space.shape) <= 2 * min(space.shape)))
+
+
+class Image:
+    """Gives uint8 of [height, width, channels], over the whole range 0 to 255."""
+
+    dtype: type = np.uint8
+
+    def __init__(self, place: Place, space: Box, wiring: Wiring) -> None:
+        if space.width > _MOST_PIXELS:
+            raise Refusal(f"An image has {space.width:,} numbers. Give at most {_MOST_PIXELS:,}.")
+        self.place, self._raw_shape, self._axis = place, space.shape, channel_axis(space)
+        self._low, self._gain = space.low[0], 255 / (space.high[0] - space.low[0])
+        height, width, channels = self._channels_last(np.empty(self._raw_shape, np.uint8)).shape
+        side = wiring.frame_size or (_DEFAULT_SIDE if max(height, width) > _LARGEST_UNRESIZED_SIDE else None)
+        # A fourth channel is kept: it may be alpha, but it may as well be depth or a stacked frame.
+        self.shape: tuple[int, ...] = (side or height, side or width, 1 if wiring.greyscale else channels)
+
+    def __call__(self, observation: object, lead: tuple[int, ...] = (), checked: bool = True) -> np.ndarray:
+        try:
+            image = np.asarray(part_at(observation, self.place))
+        except (LookupError, TypeError):
+            raise Refusal(f"The observation has no image at {self.place}. Make it fit observation_space.") from None
+        if image.shape != (*lead, *self._raw_shape):
+            raise Refusal(
+                f"The image has shape {image.shape}, but observation_space has {self._raw_shape}. Make them agree."
+            )
+        return np.stack([self._encode(one) for one in image]) if lead else self._encode(image)
+
+    def _channels_last(self, image: np.ndarray) -> np.ndarray:
+        if self._axis == -1:
+            return image[..., None]
+        return np.moveaxis(image, 0, -1) if self._axis == 0 else image
+
+    def _encode(self, image: np.ndarray) -> np.ndarray:
+        if image.dtype != np.uint8 or self._gain != 1:
+            if not np.isfinite(image).all():
+                raise NonFinite(f"observation{np.argwhere(~np.isfinite(image))[0].tolist()} is not finite")
+            image = np.clip(np.rint((image - self._low) * self._gain), 0, 255).astype(np.uint8)
+        image = np.ascontiguousarray(self._channels_last(image))
+        if image.shape == self.shape:
+            return image
+        import cv2  # only those who resize pay for it
+
+        if image.shape[2] != self.shape[2]:
+            image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY if image.shape[2] == 3 else cv2.COLOR_RGBA2GRAY)
+        return cv2.resize(image, self.shape[1::-1], interpolation=cv2.INTER_AREA).reshape(self.shape)

@@ -1,0 +1,1 @@
+"""A policy's graph, its NumPy runner and its file: all that a deployment imports. Private."""

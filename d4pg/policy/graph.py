@@ -1,0 +1,144 @@
+"""A network as a list of operations, and making one by running a function on symbols."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from d4pg.policy.operations import NUMPY, Shape, shape_of
+
+_MOST_NODES = 100_000
+_MOST_NUMBERS = 100_000_000  # that one observation's values may hold together
+
+T = TypeVar("T")
+
+
+class Node(NamedTuple):
+    operation: str
+    operands: tuple[int, ...]
+    options: Shape = ()
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Values are numbered in the order of these fields: inputs, weights, constants, and then each node's result."""
+
+    inputs: dict[str, Shape]  # without the batch
+    weights: tuple[np.ndarray, ...]  # as Keras holds them, and in its order
+    constants: tuple[np.ndarray, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    def __call__(self, *inputs: np.ndarray) -> np.ndarray:
+        """The first output, in NumPy."""
+        return self.run(NUMPY, inputs)[0]
+
+    def run(self, table: Mapping[str, Callable[..., T]], inputs: Sequence[T], weights: Sequence[T] = ()) -> list[T]:
+        values: list = [*inputs, *(weights or self.weights), *self.constants]
+        for operation, operands, options in self.nodes:
+            values.append(table[operation](*map(values.__getitem__, operands), *options))
+        return [values[index] for index in self.outputs]
+
+    def on(self, *inputs: "Symbol") -> "Symbol":
+        """The first output, as part of a graph that is being traced."""
+        return self.run({name: functools.partial(apply, name) for name in NUMPY}, inputs)[0]
+
+    def with_weights(self, weights: Sequence[np.ndarray]) -> "Graph":
+        return Graph(self.inputs, tuple(weights), self.constants, self.nodes, self.outputs)
+
+    def shapes(self) -> list[Shape]:
+        """Of every value, for a batch of one. Raises ValueError if the graph is unsound or too large."""
+        if len(self.nodes) > _MOST_NODES:
+            raise ValueError(f"it has over {_MOST_NODES:,} operations")
+        shapes = [(1, *shape) for shape in self.inputs.values()] + [a.shape for a in self.weights + self.constants]
+        numbers = 0
+        for operation, operands, options in self.nodes:
+            shapes.append(shape_of(operation, [shapes[index] for index in operands], options))
+            patches = math.prod(shapes[-1][:3] + shapes[operands[1]][:-1]) if operation == "conv" else 0
+            numbers += math.prod(shapes[-1]) + patches
+        if numbers > _MOST_NUMBERS:
+            raise ValueError(f"one step of it takes over {_MOST_NUMBERS:,} numbers")
+        return shapes
+
+    def output_shape(self) -> Shape:
+        return self.shapes()[self.outputs[0]][1:]
+
+
+class Symbol:
+    """A value while a graph is traced. Its shape is for a batch of one."""
+
+    _serials = itertools.count()
+    __array_ufunc__ = None  # so that `array * symbol` comes here
+
+    def __init__(self, shape: Shape, operation: str = "", operands: tuple = (), options: Shape = ()) -> None:
+        self.shape, self.operation, self.operands, self.options = shape, operation, operands, options
+        self.serial = next(self._serials)
+
+    def __add__(self, other: "Operand") -> "Symbol":
+        return apply("add", self, other)
+
+    def __sub__(self, other: "Operand") -> "Symbol":
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: "Operand") -> "Symbol":
+        return apply("sub", other, self)
+
+    def __mul__(self, other: "Operand") -> "Symbol":
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: "Operand") -> "Symbol":
+        return apply("div", self, other)
+
+    def __matmul__(self, other: "Operand") -> "Symbol":
+        return apply("matmul", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Operand = Symbol | np.ndarray | float
+
+
+def apply(operation: str, *arguments: Operand | int) -> Any:
+    """A symbol; or an array, where no operand is a symbol."""
+    count = 2 if operation in ("add", "sub", "mul", "div", "min", "max", "matmul", "concat", "conv") else 1
+    operands = tuple(x if isinstance(x, Symbol) else np.asarray(x, np.float32) for x in arguments[:count])
+    options = tuple(int(option) for option in arguments[count:])  # type: ignore[arg-type]
+    if not any(isinstance(operand, Symbol) for operand in operands):
+        return NUMPY[operation](*operands, *options)
+    return Symbol(shape_of(operation, [operand.shape for operand in operands], options), operation, operands, options)
+
+
+def join(parts: Sequence[Symbol], axis: int = -1) -> Symbol:
+    return functools.reduce(lambda x, y: apply("concat", x, y, axis % len(x.shape)), parts)
+
+
+def clip(values: Symbol, low: Operand, high: Operand) -> Symbol:
+    return apply("min", apply("max", values, low), high)
+
+
+def trace(
+    function: Callable[[dict[str, Symbol], list[Symbol]], Sequence[Symbol]],
+    inputs: Mapping[str, Shape],
+    weights: Sequence[np.ndarray] = (),
+) -> Graph:
+    """`function` takes the inputs by name, and the weights, and returns the outputs."""
+    named = {name: Symbol((1, *shape)) for name, shape in inputs.items()}
+    weight_symbols = [Symbol(weight.shape) for weight in weights]
+    outputs = function(named, weight_symbols)
+    needed: dict[int, Symbol] = {}
+    waiting = list(outputs)
+    while waiting:
+        if (symbol := waiting.pop()).operation and symbol.serial not in needed:
+            needed[symbol.serial] = symbol
+            waiting += [operand for operand in symbol.operands if isinstance(operand, Symbol)]
+    steps = [needed[serial] for serial in sorted(needed)]
+    constants = {id(x): x for step in steps for x in step.operands if not isinstance(x, Symbol)}
+    values = [*named.values(), *weight_symbols, *constants.values(), *steps]
+    numbers = {id(value): number for number, value in enumerate(values)}
+    nodes = [Node(step.operation, tuple(numbers[id(x)] for x in step.operands), step.options) for step in steps]
+    ends = tuple(numbers[id(output)] for output in outputs)
+    return Graph(dict(inputs), tuple(weights), tuple(constants.values()), tuple(nodes), ends)

@@ -1,0 +1,101 @@
+"""A learner's networks at one moment, as graphs. It works on batches of encoded observations."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from d4pg.envs.actions import Actions
+from d4pg.envs.heads import MASKED_LOGIT
+from d4pg.errors import Diverged
+from d4pg.policy.graph import Graph
+from d4pg.policy.operations import softmax
+
+
+class Normaliser(NamedTuple):
+    mean: np.ndarray
+    scale: np.ndarray
+    limit: np.ndarray
+
+    @classmethod
+    def fixed(cls, scale: float) -> "Normaliser":
+        return cls(*(np.array(value, np.float32) for value in (0, scale, np.finfo(np.float32).max)))
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum((observations - self.mean) * self.scale, -self.limit), self.limit)
+
+
+@dataclass(frozen=True)
+class Network:
+    actions: Actions
+    normalisers: dict[str, Normaliser]  # for each field of the observation that a graph takes
+    trunk: Graph  # from what the actor may see to the features, which the critic shares
+    actor: Graph
+    critic: Graph | None = None  # of the features, the critic's own fields, and a deterministic actor's action
+    lstm: Graph | None = None  # follows the trunk
+    log_std: np.ndarray | None = None  # of a stochastic actor; a deterministic one's outputs go through tanh
+    support: np.ndarray | None = None  # a distributional critic's atoms, in the task's reward units
+    value_unit: float = 1.0  # any other critic's output, in the same
+
+    @property
+    def deterministic(self) -> bool:
+        return self.log_std is None
+
+    def graphs(self) -> dict[str, Graph]:
+        named = {"trunk": self.trunk, "lstm": self.lstm, "actor": self.actor, "critic": self.critic}
+        return {name: graph for name, graph in named.items() if graph is not None}
+
+    def checked(self) -> "Network":
+        """Itself, if its weights are finite: no simulator should ever be sent a NaN."""
+        arrays = [array for graph in self.graphs().values() for array in graph.weights]
+        if not all(np.isfinite(array).all() for array in [*arrays, 0 if self.log_std is None else self.log_std]):
+            raise Diverged("its weights are not finite")
+        return self
+
+    def blank_memory(self, count: int) -> np.ndarray:
+        return np.zeros((count, self.lstm.inputs["memory"][0] if self.lstm else 0), np.float32)
+
+    def features(self, observations: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Also returns the memory after this step."""
+        features = self.trunk(*[self.normalisers[name](observations[name]) for name in self.trunk.inputs])
+        if self.lstm is None:
+            return features, memory
+        memory = self.lstm(features, memory)
+        return memory[:, : memory.shape[1] // 2], memory
+
+    def outputs(self, features: np.ndarray, observations: np.ndarray) -> np.ndarray:
+        outputs = self.actor(features)
+        return np.where(observations["mask"], outputs, MASKED_LOGIT) if self.actions.choices else outputs
+
+    def greedy(self, outputs: np.ndarray) -> np.ndarray:
+        return self.actions.by_head(lambda head, own: head.greedy(own, self.log_std is None), outputs)
+
+    def sample(self, outputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if self.log_std is None:
+            return self.greedy(outputs)
+        return self.actions.by_head(lambda head, own, log_std: head.sample(own, log_std, rng), outputs, self.log_std)
+
+    def act(self, observations: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Without noise. Also returns the memory after this step."""
+        features, memory = self.features(observations, memory)
+        return self.greedy(self.outputs(features, observations)), memory
+
+    def distribution(self, features: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """The probability of each return in `support`."""
+        return softmax(self._judge(features, observations, actions))
+
+    def value(self, features: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """The expected discounted return: of the action if the critic knows actions, else of the state."""
+        if self.support is not None:
+            return self.distribution(features, observations, actions) @ self.support
+        values = self._judge(features, observations) * self.value_unit
+        return values[:, 0] if values.shape[1] == 1 else (values * actions).sum(1)
+
+    def greedy_value(self, observations: np.ndarray, memory: np.ndarray) -> np.ndarray:
+        features, _ = self.features(observations, memory)
+        return self.value(features, observations, self.greedy(self.outputs(features, observations)))
+
+    def _judge(self, features: np.ndarray, observations: np.ndarray, *actions: np.ndarray) -> np.ndarray:
+        assert self.critic is not None
+        own = [scale(observations[name]) for name, scale in self.normalisers.items() if name not in self.trunk.inputs]
+        return self.critic(np.concatenate([features, *own, *actions], -1))

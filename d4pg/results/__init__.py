@@ -1,1 +1,0 @@
-"""The commands that check, score, plot and export. Private."""

@@ -1,0 +1,62 @@
+"""Finding the discount: a few times as far ahead as an action goes on mattering.
+
+Any further only adds noise, from chance and from the critic's errors, to the small difference that an action makes.
+"""
+
+import math
+import statistics
+from collections.abc import Callable
+
+import numpy as np
+
+from d4pg.acting.response import Response
+from d4pg.config.settings import Settings
+from d4pg.policy.network import Network
+from d4pg.records import Nudge
+from d4pg.runtime.supervisor import Supervisor
+from d4pg.training.budget import Counters
+from d4pg.training.workers import EVALUATOR
+
+SHORTEST, LONGEST = 5.0, 100.0  # steps
+_STEP = 0.6
+_FIRST_UPDATES, _SPACING = 200, 1.4  # measurements come at these updates, times a power of this
+_LAST_PROGRESS = 0.7  # after which the critic is left to settle
+_WATCHED_HORIZONS, _WATCHED = 5, (60, 150)  # and the fewest and the most steps
+
+
+def suitable_horizon(response: Response) -> float:
+    """Twice the delay, or more for a slow plant, whose faint and lasting modes the mean age understates.
+
+    A sparse reward must be in sight too, however soon the plant settles.
+    """
+    horizon = max(2 * response.delay, response.delay**2 / 3, 2 * response.wait)
+    return max(SHORTEST, min(horizon, LONGEST, response.time_limit or LONGEST))
+
+
+def next_horizon(horizon: float, responses: list[Response]) -> float:
+    """Only part of the way, in ratio, since one measurement is rough."""
+    wanted = statistics.geometric_mean(map(suitable_horizon, responses)) if responses else horizon
+    return wanted if abs(math.log(wanted / horizon)) < 0.1 else horizon * (wanted / horizon) ** _STEP
+
+
+class Horizon:
+    def __init__(self, settings: Settings, supervisor: Supervisor, counters: Counters) -> None:
+        self._settings, self._supervisor, self._counters = settings, supervisor, counters
+        self._due = max(_FIRST_UPDATES, _SPACING * counters.updates) if settings.DISCOUNT_RATE is None else math.inf
+        self.awaited = False
+
+    def is_due(self, progress: float) -> bool:
+        return self._counters.updates >= self._due and progress < _LAST_PROGRESS
+
+    def consider(self, network: Callable[[], Network], discount: float, progress: float) -> None:
+        if self.is_due(progress) and not self.awaited and self._supervisor.has_room(EVALUATOR, 3):
+            steps = int(np.clip(_WATCHED_HORIZONS / max(1 - discount, 1e-4), *_WATCHED))
+            rng = np.random.default_rng([self._settings.RANDOM_SEED, self._counters.updates, 2])
+            seeds = rng.integers(2**24, 2**31, 5 if steps < _WATCHED[1] else 4)
+            self._supervisor.send(EVALUATOR, Nudge(tuple(seeds.tolist()), steps), network())
+            self._due, self.awaited = _SPACING * self._counters.updates, True
+
+    def received(self, responses: list[Response], discount: float) -> float:
+        """Returns the discount from now on."""
+        self.awaited = False
+        return round(1 - 1 / next_horizon(1 / max(1 - discount, 1e-4), responses), 4)

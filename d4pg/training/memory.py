@@ -1,0 +1,80 @@
+"""Estimating a run's memory, so that sizes which do not fit together are refused before anything is made."""
+
+import itertools
+
+from d4pg.algorithms import algorithm
+from d4pg.algorithms.spec import widths
+from d4pg.config.settings import Settings
+from d4pg.envs.task import Task
+from d4pg.errors import Refusal
+from d4pg.experience.replay import Layout
+from d4pg.machine import address_space, available_memory
+
+_DEFAULT_REPLAY = 1_000_000
+_TENSORFLOW_BYTES, _TENSORFLOW_ADDRESSES = 0.6e9, 2.5e9
+# In float32s, counting targets, optimisers, gradients and copies for workers and checkpoints.
+_PER_WEIGHT, _PER_ATOM, _PER_UNIT, _PER_PIXEL = 10, 48, 6, 40
+_COPIES_OF_A_BATCH = 8  # three observations a row, as stored, as drawn and as TensorFlow holds them
+
+
+def agents_that_fit(settings: Settings) -> int:
+    return int((available_memory() - _TENSORFLOW_BYTES) / algorithm(settings.ALGO).agent_bytes)
+
+
+def refuse_too_many_agents(settings: Settings) -> None:
+    if settings.LAUNCHER == "processes" and settings.agents > max(1, most := agents_that_fit(settings)):
+        raise Refusal(
+            f"NUM_AGENTS={settings.agents} needs {_gb(_agents_bytes(settings))}, and this machine has "
+            f'{_gb(available_memory())} of memory. Lower it to {max(1, most // 2)} or less, or use LAUNCHER="ray".'
+        )
+
+
+def replay_size(settings: Settings, layout: Layout) -> int:
+    memory, given = _main_memory(), settings.REPLAY_MEM_SIZE
+    if given is None:
+        return max(settings.BATCH_SIZE, min(_DEFAULT_REPLAY, layout.steps_within(memory / 4)))
+    if layout.bytes_for(given) > memory:
+        raise Refusal(
+            f"REPLAY_MEM_SIZE={given:,} needs {_gb(layout.bytes_for(given))}, and this machine has "
+            f"{_gb(memory)} of memory. Lower it to {layout.steps_within(memory / 2):,} or less."
+        )
+    return given
+
+
+def refuse_too_large(s: Settings, task: Task) -> None:
+    spec, observer = algorithm(s.ALGO), task.observer
+    features, pixels = observer.width(observer.vectors), observer.width(observer.cameras)
+    chains = [(features, *widths(s, own)) for own in (s.ACTOR_NETWORK, s.CRITIC_NETWORK)]
+    weights = sum(inputs * outputs for chain in chains for inputs, outputs in itertools.pairwise(chain))
+    layout, (per_call, per_gradient) = spec.replay_layout(s, task), spec.rows_per_call(s, task)
+    row = _PER_UNIT * sum(map(sum, chains)) + _PER_PIXEL * pixels + _PER_ATOM * s.NUM_ATOMS * (s.ALGO == "D4PG")
+    batches = 4 * per_gradient * row + _COPIES_OF_A_BATCH * per_call * observer.dtype.itemsize
+    size = "BATCH_SIZE, NUM_ATOMS" if s.ALGO == "D4PG" else "ROLLOUT_STEPS"
+    needs = {
+        "the networks (their widths, FRAME_STACK)": 4 * _PER_WEIGHT * weights,
+        f"the batches ({size}, FRAME_STACK)": batches,
+        "the replay (REPLAY_MEM_SIZE)": layout.bytes_for(s.REPLAY_MEM_SIZE or 0) if layout else 0,
+    }
+    room, limit = address_space() - _TENSORFLOW_ADDRESSES, f"`ulimit -v` allows {_gb(address_space())}"
+    if sum(needs.values()) > room:
+        needs["TensorFlow"] = _TENSORFLOW_ADDRESSES
+    else:
+        needs["the agents (NUM_AGENTS)"] = _agents_bytes(s) * (s.LAUNCHER == "processes")
+        room, limit = available_memory() - _TENSORFLOW_BYTES, f"this machine has {_gb(available_memory())} of memory"
+    if sum(needs.values()) > room:
+        largest = [f"{_gb(need)} for {name}" for name, need in needs.items() if need > sum(needs.values()) / 10]
+        raise Refusal(
+            f"This run needs about {', '.join(largest)}, and {limit}. Lower those settings, or raise the limit."
+        )
+
+
+def _main_memory() -> float:
+    return max(1e6, min(available_memory(), address_space() - _TENSORFLOW_ADDRESSES))
+
+
+def _agents_bytes(settings: Settings) -> float:
+    return settings.agents * algorithm(settings.ALGO).agent_bytes
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"

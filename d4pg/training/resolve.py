@@ -1,0 +1,70 @@
+"""From the values that a user gave to complete, consistent settings."""
+
+from d4pg.algorithms import algorithm
+from d4pg.config.fields import rules
+from d4pg.config.presets import BUDGETS, DEFAULT_BUDGET, PRESETS
+from d4pg.config.settings import DEFAULT_DISCOUNT, Settings
+from d4pg.console import notice
+from d4pg.errors import Refusal
+from d4pg.files import Json
+from d4pg.machine import available_cores
+
+LIMITS = ("NUM_STEPS_TRAIN", "MAX_ENV_STEPS", "MAX_SECONDS")
+# For these, None means "whatever suits": it does not override a preset, an algorithm or a checkpoint.
+AUTOMATIC = ("DISCOUNT_RATE", "ENV_STEPS_PER_UPDATE", "N_STEP_RETURNS", "WARMUP_STEPS", "IMAGES", "HINDSIGHT")
+_STOCK_ENVS = 8  # enough to spread the cost of a policy call
+
+
+def resolve(given: Json, env_name: str, stock: bool, stored: Json | None = None) -> Settings:
+    """Lays checked values over the defaults, the preset and the `stored` settings of an earlier run.
+
+    `stock` says that the environment is one of which a process can safely hold several.
+    """
+    given = {name: value for name, value in given.items() if value is not None or name not in AUTOMATIC}
+    chosen = {**(stored or {}), **given}
+    algo = chosen.get("ALGO", Settings.ALGO)
+    spec = algorithm(algo)
+    values = {**spec.defaults, **PRESETS.get(chosen.get("PRESET", ""), {}), **chosen}
+    if all(values.get(name) is None for name in LIMITS):
+        values["MAX_ENV_STEPS"] = BUDGETS.get(env_name, {}).get(algo, DEFAULT_BUDGET)
+    if values.get("DISCOUNT_RATE") is None and (values.get("V_MIN"), values.get("V_MAX")) != (None, None):
+        values["DISCOUNT_RATE"] = DEFAULT_DISCOUNT  # which such bounds were chosen for
+    if values.get("NUM_AGENTS") is None:
+        values["NUM_AGENTS"] = max(1, min(available_cores() - spec.learner_cores, spec.most_agents))
+    if values.get("ENVS_PER_AGENT") is None:
+        # A controller that is a plain function may keep its state in globals.
+        several = stock and values.get("CONTROLLER") is None
+        values["ENVS_PER_AGENT"] = spec.envs_per_agent(_STOCK_ENVS, values["NUM_AGENTS"]) if several else 1
+    settings = Settings(**values)
+    _refuse_contradictions(settings)
+    spec.refuse_settings(settings)
+    _notice_idle_settings(settings, given)
+    return settings
+
+
+def _refuse_contradictions(s: Settings) -> None:
+    if s.RECURRENT and s.ALGO != "PPO":
+        raise Refusal(f'RECURRENT is not supported with {s.ALGO}. Use ALGO="PPO", or FRAME_STACK for memory.')
+    if s.PRESET == "classic" and s.ALGO != "D4PG":
+        raise Refusal(f'PRESET="classic" is a form of D4PG, but ALGO is {s.ALGO}. Remove one of them.')
+    for name in ("CONTROLLER", "RESIDUAL", "DEMONSTRATIONS", "HINDSIGHT"):
+        if getattr(s, name) not in (None, False) and s.ALGO not in (algos := rules(Settings)[name].algos):
+            raise Refusal(f"{name} is not supported with {s.ALGO}. Remove it, or use {' or '.join(algos)}.")
+    if s.RESIDUAL is not None and s.CONTROLLER is None:
+        raise Refusal("RESIDUAL is a correction to a controller. Give CONTROLLER too.")
+    if s.RESIDUAL is not None and s.DEMONSTRATIONS is not None:
+        raise Refusal("DEMONSTRATIONS hold whole actions, and RESIDUAL learns a correction. Remove one of them.")
+    if s.RAY_ADDRESS is not None and s.LAUNCHER != "ray":
+        notice('RAY_ADDRESS has no effect without LAUNCHER="ray".')
+
+
+def _notice_idle_settings(settings: Settings, given: Json) -> None:
+    idle = [
+        name
+        for name, rule in rules(Settings).items()
+        if name in given and settings.ALGO not in rule.algos and rule.algos
+    ]
+    if idle:
+        notice(f"With {settings.ALGO}, setting {', '.join(idle)} has no effect.")
+    if settings.REPRODUCIBLE and settings.NUM_STEPS_TRAIN is None and settings.MAX_ENV_STEPS is None:
+        notice("REPRODUCIBLE needs MAX_ENV_STEPS or NUM_STEPS_TRAIN: a run that the clock ends will vary.")

@@ -1,0 +1,181 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import ALGOS, Rig, quick
+
+import d4pg
+from d4pg.algorithms.d4pg.support import EvenSupport
+from d4pg.experience.replay import fields_of
+from d4pg.files import Archive, write_archive
+from d4pg.learning.networks import normalise
+from d4pg.learning.optimiser import Adam
+
+BRANCHING = dict.fromkeys(("ACTOR_NETWORK", "CRITIC_NETWORK"), "simulators:branching")
+
+
+@pytest.mark.parametrize(
+    ("algo", "calls", "settings"),
+    [
+        ("D4PG", 40, {"USE_BATCH_NORM": True, "CRITIC_L2_LAMBDA": 1e-5, "USE_TARGET_ACTOR": True, "ACTOR_DELAY": 1}),
+        ("D4PG", 25, BRANCHING),
+        ("PPO", 30, BRANCHING),
+        ("PPO", 30, {"PPO_OBJECTIVE": "kl", "ENV": "simulators:Choosing"}),
+        ("A3C", 600, {"ACTOR_NETWORK": [16, 16, 16], "CRITIC_NETWORK": "simulators:branching"}),
+        ("ACER", 60, {"REPLAY_RATIO": 0.0, **BRANCHING}),
+        ("ACER", 25, {"REPLAY_START": 200}),
+        ("D4PG", 40, {"ENV": "simulators:TwoSenses", "FRAME_STACK": 2}),
+        ("D4PG", 15, {"ENV": "simulators:Masked"}),
+        ("PPO", 10, {"ENV": "simulators:Masked", "ENV_KWARGS": {"by_info": True}}),
+        ("D4PG", 40, {"ENV": "simulators:Mixed"}),
+        ("PPO", 60, {"ENV": "simulators:Mixed", "ACTOR_LEARNING_RATE": 3e-3}),
+        ("PPO", 12, {"ENV": "simulators:PicturedChoice"}),
+        ("A3C", 100, {"ENV": "simulators:PicturedChoice"}),
+        ("ACER", 20, {"ENV": "simulators:PicturedChoice", "REPLAY_START": 200}),
+    ],
+)
+def test_each_algorithm_learns(algo, calls, settings):
+    rig = Rig(**quick(algo, DISCOUNT_RATE=0.5, **settings))
+    rig.train(calls)
+    assert rig.mean_return() > -1.5
+
+
+@pytest.mark.parametrize(
+    ("algo", "calls", "settings"),
+    [
+        ("D4PG", 50, {"N_STEP_RETURNS": 1}),
+        ("D4PG", 30, {"N_STEP_RETURNS": 1, "ENV": "simulators:DelayedChoice"}),
+        ("PPO", 30, {"GAE_LAMBDA": 0}),
+        ("A3C", 400, {"GAE_LAMBDA": 0}),
+        ("ACER", 40, {"SEQUENCE_LENGTH": 1, "REPLAY_START": 200}),
+    ],
+)
+def test_each_algorithm_learns_a_delayed_reward_that_only_bootstrapping_can_carry(algo, calls, settings):
+    env = "simulators:DelayedChoice" if algo in ("A3C", "ACER") else "simulators:Delayed"
+    rig = Rig(**quick(algo, **{"ENV": env, "DISCOUNT_RATE": 0.9} | settings))
+    rig.train(calls)
+    assert rig.mean_return(100) > -0.15
+
+
+@pytest.mark.parametrize(("algo", "calls"), [("D4PG", 30), ("PPO", 30)])
+def test_a_privileged_critic_explains_what_the_policy_cannot_see(algo, calls):
+    rig = Rig(**quick(algo, ENV="simulators:Privileged", CRITIC_ONLY=["truth"], DISCOUNT_RATE=0.1))
+    rig.train(calls)
+    policy, network = d4pg.load_policy(rig.save()), rig.learner.policy_network()
+    assert np.mean([abs(policy({"sensor": [x]})[0] - x) for x in np.linspace(-0.8, 0.8, 9)]) < 0.2
+    seen = rig.task.observer.blank(2)
+    seen["privileged"] = [[-5], [5]]
+    assert -np.diff(network.greedy_value(seen, network.blank_memory(2))) == pytest.approx(10, abs=1.5)
+
+
+def test_smoothness_calms_the_actions():
+    def change(smoothness):
+        rig = Rig(**quick(DISCOUNT_RATE=0.5, SMOOTHNESS=smoothness))
+        rig.train(10)
+        policy = d4pg.load_policy(rig.save())
+        return float(policy([0.6])[0] - policy([-0.6])[0])
+
+    assert change(0) > 0.9 and abs(change(100)) < 0.3
+
+
+def test_an_lstm_learns_what_needs_memory_and_its_ratio_starts_at_1():
+    rig = Rig(**quick("PPO", ENV="simulators:Remembering", RECURRENT=True, SEQUENCE_LENGTH=4, ENVS_PER_AGENT=2))
+    rig.train(25)
+    assert rig.learner.metrics()["policy/first_ratio_error"] < 1e-4
+    assert rig.mean_return() > -0.15
+
+
+def test_ppos_ratio_starts_at_1_with_padding_and_a_moved_normaliser():
+    rig = Rig(**quick("PPO", ENVS_PER_AGENT=4)).shake()
+    rig.feed(101)
+    rig.learner.update(1, 0)
+    metrics = rig.learner.metrics()
+    assert metrics["policy/first_ratio_error"] < 1e-4 < metrics["policy/kl"]
+
+
+def test_the_kl_penalty_adapts_outside_its_band():
+    learner, penalties = Rig(**quick("PPO", PPO_OBJECTIVE="kl")).learner, []
+    for kl in (0.014, 0.016, 0.016, 0.007, 0.006):
+        learner.adapt_penalty(kl)
+        penalties.append(learner.penalty.numpy())
+    assert penalties == [1, 2, 4, 4, 2]
+
+
+def test_ppos_epochs_stop_early_when_the_kl_is_far_over():
+    rig = Rig(**quick("PPO", PPO_OBJECTIVE="kl", KL_TARGET=1e-9))
+    rig.train(1)
+    assert rig.learner.variables()["actor_adam"][-1].numpy() == 256 / 64  # the steps of one epoch
+
+
+def test_weight_decay_shrinks_kernels_and_leaves_biases():
+    kernel, bias = tf.Variable([[2.0]]), tf.Variable([2.0])
+    Adam([kernel, bias], decay=0.5).apply([tf.ones((1, 1)), tf.ones(1)], tf.constant(0.1))
+    # Adam's first step is the rate itself.
+    assert [kernel.numpy().item(), bias.numpy().item()] == pytest.approx([2 * 0.95 - 0.1, 2 - 0.1], abs=1e-5)
+
+
+def value_at_start(rig):
+    network = rig.learner.policy_network()
+    return network.greedy_value(rig.task.observer.blank(1), network.blank_memory(1))[0]
+
+
+@pytest.mark.parametrize("spacing", ["even", "focused"])
+def test_reward_1_for_ever_under_a_time_limit_is_worth_10_and_nothing_is_traced_twice(spacing):
+    rig = Rig(**quick(ENV="simulators:Constant", DISCOUNT_RATE=0.9, ATOM_SPACING=spacing))
+    rig.train(40)
+    rig.learner.update(3, 1)
+    assert value_at_start(rig) == pytest.approx(10, abs=0.3)
+    assert rig.learner.run_updates.experimental_get_tracing_count() == 1
+    rig.learner._move_atoms(rig.learner.support.atoms(), np.linspace(-20, 40, 51))
+    rig.learner.support = EvenSupport(51, -20, 40)
+    assert value_at_start(rig) == pytest.approx(10, abs=1)
+
+
+def test_given_bounds_are_after_the_reward_scale_and_clipping_is_warned_of(capsys):
+    rig = Rig(**quick(ENV="simulators:Constant", DISCOUNT_RATE=0.9, V_MIN=0.0, V_MAX=0.05, REWARD_SCALE=0.01))
+    rig.train(20)
+    assert rig.learner.policy_network().support[[0, -1]].tolist() == [0, 5]
+    assert capsys.readouterr().err.count("V_MAX is clipping") == 1
+
+
+@pytest.mark.parametrize("settings", [{}, {"USE_BATCH_NORM": True}, {"ENV": "Pendulum-v1", "FROM_PIXELS": True}])
+def test_d4pgs_numpy_networks_agree_with_keras(settings):
+    rig = Rig(**quick(**settings)).shake()
+    network, twin = rig.learner.policy_network(), rig.learner.target
+    observations = rig.learner.replay.unpack(rig.learner.replay.rows(np.arange(5))["observations"])
+    features, _ = network.features(observations, network.blank_memory(5))
+    twin_features = twin.features(normalise(observations, network.normalisers))
+    np.testing.assert_allclose(network.actor(features), twin.actor(twin_features), atol=1e-5)
+    inputs = np.hstack([features, np.ones((5, 1), np.float32)])
+    np.testing.assert_allclose(network.critic(inputs), twin.critic(tf.constant(inputs)), atol=1e-5)
+
+
+@pytest.mark.parametrize("env", ["simulators:Tracking", "simulators:PicturedChoice"])
+def test_the_numpy_lstm_agrees_with_keras_across_resets(env):
+    rig = Rig(**quick("PPO", ENV=env, RECURRENT=True, ENVS_PER_AGENT=2)).shake()
+    rig.feed(6)
+    network, steps = rig.learner.acting_network(), rig.collect(40).experience.steps
+    assert steps["first"].any() and steps["memory"][0].any()
+    tensors = tf.nest.map_structure(tf.constant, steps | {"observations": fields_of(steps["observations"])})
+    outputs, _ = rig.learner.model.forward(tensors, network.normalisers)
+    np.testing.assert_allclose(steps["outputs"], outputs, atol=1e-5)
+
+
+@pytest.mark.parametrize("algo", ALGOS)
+def test_the_first_update_after_a_resume_is_the_uninterrupted_one(algo):
+    own = {"D4PG": {"N_STEP_WINDOW": 150}, "PPO": {"PPO_OBJECTIVE": "kl"}, "ACER": {"REPLAY_START": 100}}.get(algo, {})
+    rig = Rig(**quick(algo, REPLAY_MEM_SIZE=400, **own))
+    rig.train(4)
+    state, arrays = rig.learner.snapshot()
+    write_archive(Path("a.npz"), {"format": "test", "format_version": 1}, arrays)
+    resumed = Rig(**quick(algo, REPLAY_MEM_SIZE=400, RANDOM_SEED=9, **own)).learner
+    resumed.restore(json.loads(json.dumps(state)), Archive(Path("a.npz"), "test", 1))
+    report, results = rig.collect(), []
+    for learner in (rig.learner, resumed):
+        learner.take(0, report)
+        learner.update(learner.pace.updates_per_call, 0.5)
+        state, arrays = learner.snapshot()
+        results.append((state, {name: array.tobytes() for name, array in arrays}))
+    assert results[0] == results[1]

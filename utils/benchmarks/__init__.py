@@ -1,0 +1,1 @@
+"""Every measurement that the manual gives. `python -m utils.benchmarks` lists them."""

@@ -1,0 +1,123 @@
+"""One run of another library, until it reaches a target or a time cap. Runs in the peers' own environment.
+
+python utils/benchmarks/peer_run.py CONTENDER ENV SEED TARGET CAP_SECONDS OUR_SETTINGS_AS_JSON
+"""
+
+import json
+import os
+import sys
+import time
+from typing import Any
+
+# Published settings are those of rl-baselines3-zoo's hyperparams/{sac,tqc,ppo}.yml, without gSDE, which SBX lacks.
+# The lander's rate falls over 500,000 steps there, and is held here: no capped run gets a tenth as far.
+_BOX2D = {"learning_rate": 7.3e-4, "learning_starts": 10_000, "policy_kwargs": {"net_arch": [400, 300]}}
+_WALKER = {**_BOX2D, "buffer_size": 300_000, "gamma": 0.98, "tau": 0.02, "train_freq": 64, "gradient_steps": 64}
+OFF_POLICY: dict[str, dict[str, Any]] = {
+    "Pendulum-v1": {"learning_rate": 1e-3},
+    "LunarLanderContinuous-v3": {**_BOX2D, "tau": 0.01},
+    "BipedalWalker-v3": _WALKER,
+}
+_LANDER = {"n_envs": 16, "n_steps": 1024, "gae_lambda": 0.98, "gamma": 0.999, "n_epochs": 4, "ent_coef": 0.01}
+PPO: dict[str, dict[str, Any]] = {
+    "Pendulum-v1": {
+        "n_envs": 4,
+        "n_steps": 1024,
+        "gamma": 0.9,
+        "learning_rate": 1e-3,
+        "use_sde": True,
+        "sde_sample_freq": 4,
+    },
+    "LunarLanderContinuous-v3": _LANDER,
+    "LunarLander-v3": _LANDER,
+    "BipedalWalker-v3": {"n_envs": 32, "n_steps": 2048, "gamma": 0.999, "clip_range": 0.18, "normalize": True},
+}
+# Above any published score. Long episodes make evaluation slow, so it ends when even these could not lift the mean.
+BEST_RETURN = {"BipedalWalker-v3": 350}
+
+
+def make_model(contender: str, env_id: str, seed: int, ours: dict[str, Any]) -> Any:
+    import gymnasium
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    def envs(count: int) -> Any:
+        return make_vec_env(lambda: gymnasium.make(env_id), count, seed)  # by id, it would set a render mode
+
+    if contender == "sb3-ppo":
+        import stable_baselines3
+        import torch
+
+        torch.set_num_threads(1)  # quicker than 2 for networks this small
+        options = dict(PPO[env_id])
+        env = envs(options.pop("n_envs"))
+        env = VecNormalize(env, gamma=options["gamma"]) if options.pop("normalize", False) else env
+        return stable_baselines3.PPO("MlpPolicy", env, seed=seed, **options)
+    import sbx
+
+    if contender != "sbx-sac-our-size":
+        return {"sbx-sac": sbx.SAC, "sbx-tqc": sbx.TQC}[contender](
+            "MlpPolicy", envs(1), seed=seed, **OFF_POLICY[env_id]
+        )
+    # Several environments and updates at a time, as we have, which is also the quickest way to run SBX.
+    count, updates = 8, 8
+    return sbx.SAC(
+        "MlpPolicy",
+        envs(count),
+        seed=seed,
+        policy_kwargs={"net_arch": [ours["DENSE1_SIZE"], ours["DENSE2_SIZE"]]},
+        batch_size=ours["BATCH_SIZE"],
+        n_steps=ours["N_STEP_RETURNS"],
+        train_freq=round(updates * ours["ENV_STEPS_PER_UPDATE"] / count),
+        gradient_steps=updates,
+        learning_rate=ours["CRITIC_LEARNING_RATE"],
+        tau=ours["TAU"],
+        learning_starts=1000,
+    )
+
+
+def main(contender: str, env_id: str, seed: int, target: float, cap: float, ours: dict[str, Any]) -> None:
+    import numpy as np
+    from stable_baselines3.common.env_util import make_vec_env
+
+    started, model = float(os.environ["STARTED"]), make_model(contender, env_id, seed, ours)
+    import gymnasium
+
+    judges = [make_vec_env(lambda: gymnasium.make(env_id), count, seed + 1000 + count) for count in (2, 8)]
+    clock = {"evaluating": 0.0, "last": 0.0}
+
+    def returns(judge: Any) -> list[float]:
+        observations, totals, playing = judge.reset(), np.zeros(judge.num_envs), np.ones(judge.num_envs, bool)
+        while playing.any():
+            if normaliser := model.get_vec_normalize_env():
+                observations = normaliser.normalize_obs(observations)
+            observations, rewards, ended, _ = judge.step(model.predict(observations, deterministic=True)[0])
+            totals += rewards * playing
+            playing &= ~ended
+        return list(totals)
+
+    def mean_return() -> float:
+        first = returns(judges[0])
+        hopeless = sum(first) + 8 * BEST_RETURN.get(env_id, np.inf) < 10 * target
+        return float(np.mean(first if hopeless else first + returns(judges[1])))
+
+    def on_step(*context: Any) -> bool:
+        now = time.time()
+        seconds, updates = now - started - clock["evaluating"], model._n_updates
+        changed = updates != clock.get("updates", 0) and seconds - clock["last"] >= max(1, cap / 60, seconds / 30)
+        if not changed and seconds < cap:
+            return True
+        score = mean_return()
+        reached = score >= target
+        clock.update(evaluating=clock["evaluating"] + time.time() - now, last=seconds, updates=updates)
+        if reached or seconds >= cap:
+            outcome = {"seconds": round(seconds, 1), "reached": reached, "env_steps": model.num_timesteps}
+            print(json.dumps({**outcome, "last_return": round(score, 1)}))
+        return not reached and seconds < cap
+
+    model.learn(10**8, callback=on_step)
+
+
+if __name__ == "__main__":
+    name, env_name, *numbers, settings = sys.argv[1:]
+    main(name, env_name, int(numbers[0]), float(numbers[1]), float(numbers[2]), json.loads(settings))
