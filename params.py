@@ -200,7 +200,7 @@ class train_params:
     # --- D4PG ---
 
     # What a change of action costs the actor, in no unit of the task's. 0: nothing.
-    # SMOOTHNESS = 1.0
+    # SMOOTHNESS = 2.0
 
     # The replay ratio. None: 4, or down to 1 for a simulator that would leave the learner idle.
     # ENV_STEPS_PER_UPDATE = None

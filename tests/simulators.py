@@ -454,3 +454,16 @@ def branching(x):
     first = layers.Dense(32, activation="relu")(x)
     second = layers.Dropout(0.05)(layers.Dense(32, activation="gelu")(layers.LayerNormalization()(first)))
     return layers.Concatenate()([first + second, layers.Dense(8, activation="tanh")(x)])
+
+
+class Flipping(Tracking):
+    """Pays for a full swing at every step, on a faint cue beside a state that barely moves."""
+
+    def draw(self):
+        self.target = (-1) ** self.steps
+        return np.array([self.target * self.np_random.choice([0.1, 1], p=[0.9, 0.1])], np.float32)
+
+
+class Unreachable(Tracking):
+    def miss(self, action):
+        return 5 - action[0]

@@ -17,6 +17,7 @@ class Response(NamedTuple):
     delay: float  # the mean age, in steps, of the difference that the disturbance makes
     wait: int  # the steps until the reward first moves
     time_limit: int | None  # if it was met
+    mean_reward: float
 
 
 def measure_response(player: Player, network: Network, job: Nudge) -> Work:
@@ -35,7 +36,8 @@ def measure_response(player: Player, network: Network, job: Nudge) -> Work:
             # Rewards wobble long after the plant has settled, so only their larger differences count.
             delay = max(_mean_age(np.linalg.norm(gaps[:, :-1], axis=1)), _mean_age(np.square(gaps[:, -1])))
             wait = _wait(plain[1:, -1], ending == "terminated")
-            responses.append(Response(delay, wait, length if ending == "time_limit" else None))
+            limit = length if ending == "time_limit" else None
+            responses.append(Response(delay, wait, limit, float(plain[1:, -1].mean())))
     return responses
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from d4pg.acting.response import Response
 from d4pg.config.settings import Settings
+from d4pg.experience.statistics import Statistics
 from d4pg.policy.network import Network
 from d4pg.records import Nudge
 from d4pg.runtime.supervisor import Supervisor
@@ -19,23 +20,26 @@ from d4pg.training.workers import EVALUATOR
 
 SHORTEST, LONGEST = 5.0, 100.0  # steps
 _STEP = 0.6
+_NEAR_THE_PRIZE = 0.75
 _FIRST_UPDATES, _SPACING = 200, 1.4  # measurements come at these updates, times a power of this
 _LAST_PROGRESS = 0.7  # after which the critic is left to settle
 _WATCHED_HORIZONS, _WATCHED = 5, (60, 150)  # and the fewest and the most steps
 
 
-def suitable_horizon(response: Response) -> float:
+def suitable_horizon(response: Response, prize: float = 0.0) -> float:
     """Twice the delay, or more for a slow plant, whose faint and lasting modes the mean age understates.
 
-    A sparse reward must be in sight too, however soon the plant settles.
+    A sparse reward must be in sight too, however soon the plant settles. `prize` is the best reward of a task whose
+    episodes can terminate: a policy that usually earns far less is on a journey, and must see its end.
     """
-    horizon = max(2 * response.delay, response.delay**2 / 3, 2 * response.wait)
+    horizon = max(2 * response.delay, response.delay**2 / 2, 2 * response.wait)
+    horizon = LONGEST if prize > 0 and response.mean_reward < _NEAR_THE_PRIZE * prize else horizon
     return max(SHORTEST, min(horizon, LONGEST, response.time_limit or LONGEST))
 
 
-def next_horizon(horizon: float, responses: list[Response]) -> float:
+def next_horizon(horizon: float, responses: list[Response], prize: float = 0.0) -> float:
     """Only part of the way, in ratio, since one measurement is rough."""
-    wanted = statistics.geometric_mean(map(suitable_horizon, responses)) if responses else horizon
+    wanted = statistics.geometric_mean([suitable_horizon(own, prize) for own in responses] or [horizon])
     return wanted if abs(math.log(wanted / horizon)) < 0.1 else horizon * (wanted / horizon) ** _STEP
 
 
@@ -56,7 +60,8 @@ class Horizon:
             self._supervisor.send(EVALUATOR, Nudge(tuple(seeds.tolist()), steps), network())
             self._due, self.awaited = _SPACING * self._counters.updates, True
 
-    def received(self, responses: list[Response], discount: float) -> float:
+    def received(self, responses: list[Response], discount: float, seen: Statistics) -> float:
         """Returns the discount from now on."""
         self.awaited = False
-        return round(1 - 1 / next_horizon(1 / max(1 - discount, 1e-4), responses), 4)
+        prize = seen.reward_span.highest if seen.terminations else 0.0
+        return round(1 - 1 / next_horizon(1 / max(1 - discount, 1e-4), responses, prize), 4)

@@ -139,7 +139,7 @@ class Loop:
                 else:
                     self._collection.lost(event.name, event.jobs)
             elif isinstance(event.job, Nudge):
-                discount = self._horizon.received(event.result, self._learner.discount)
+                discount = self._horizon.received(event.result, self._learner.discount, self._learner.statistics)
                 if not self._over:
                     self._learner.discount = self._collection.discount = discount
             elif event.name == EVALUATOR:

@@ -140,17 +140,18 @@ def test_adam_agrees_with_keras():
     np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-5)
 
 
-def test_soap_finds_the_difference_of_two_inputs_that_move_together_and_adam_does_not():
-    def step(kernel, optimiser, draws):
-        inputs, wanted = tf.concat([draws[0] + 0.01 * draws[1], draws[0]], 1), 0.01 * draws[1] * gains
-        optimiser.apply([tf.transpose(inputs) @ (inputs @ kernel - wanted)], 0.01)
-
-    rng, gains, errors = np.random.default_rng(0), np.float32([1, -1] * 8), []
+def test_soap_steps_equally_along_a_strong_and_a_faint_axis_which_adam_cannot_tell_apart():
+    together, apart, sizes = np.float32([[1], [1]]), np.float32([[1], [-1]]), {}
+    gradient = together * np.float32([1, 1, 1, 1]) + 0.01 * apart * np.float32([1, -1, 1, -1])
     for kind in (Soap, Adam):
-        kernel = tf.Variable(rng.normal(0, 0.1, (2, 16)).astype(np.float32))
-        optimiser, run = kind([kernel]), tf.function(step, autograph=False)
-        for _ in range(300):
-            run(kernel, optimiser, rng.standard_normal((2, 32, 1), np.float32))
-            optimiser.maintain()
-        errors.append(np.abs((kernel[0] - kernel[1]) / 2 - gains).mean())
-    assert errors[0] < errors[1] / 2
+        kernel = tf.Variable(np.zeros((2, 4), np.float32))
+        optimiser = kind([kernel])
+        for step in range(300):
+            before = kernel.numpy()
+            optimiser.apply([tf.constant(gradient)], 0.1)
+            if step < 100:
+                optimiser.maintain()
+        sizes[kind] = [np.abs(axis.T @ (kernel.numpy() - before)).mean() / np.sqrt(2) for axis in (together, apart)]
+    # A steady gradient makes each step as long as the rate, along each axis that has a step size of its own.
+    assert sizes[Soap] == pytest.approx([0.1, 0.1], rel=0.1)
+    assert sizes[Adam] == pytest.approx([0.1 * np.sqrt(2), 0], abs=1e-3)

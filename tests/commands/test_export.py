@@ -48,7 +48,10 @@ def test_exports_agree_with_load_policy_in_their_own_runtimes(settings):
     rig = Rig(**settings).shake()
     rig.save()
     steps, observer = list(episode_of(rig)), rig.task.observer
-    fields, span = [name for name in observer.encoders if name != "privileged"], 200 if "Disguised" in settings["ENV"] else 10
+    fields, span = (
+        [name for name in observer.encoders if name != "privileged"],
+        200 if "Disguised" in settings["ENV"] else 10,
+    )
     for kind in ("onnx", "litert", "savedmodel", "keras"):
         assert main(["export", "policy.npz", "--format", kind, "--output", f"out/policy.{kind}"]) == 0
         run = export.backend(kind)[1](Path(f"out/policy.{kind}"))
@@ -63,14 +66,27 @@ def test_exports_agree_with_load_policy_in_their_own_runtimes(settings):
 
     d4pg.export("policy.npz", "c", "law.h")
     newest = [[seen[name][..., -observer.encoders[name].shape[-1] :] for name in fields] for seen, _ in steps]
-    flat = [np.concatenate([*own, *[seen["mask"]] * rig.task.masked], None) for own, (seen, _) in zip(newest, steps, strict=True)]
-    assert np.abs(to_c.run(Path("law.h"), "law", np.array([flat]))[0] - [numbers for _, numbers in steps]).max() <= 1e-5 * span
-    Path("main.c").write_text('#include "law.h"\n#include "law.h"\nvoid act(law_state *s, float *x) { law_step(s, x, x + 9); }\n')
-    for command in (["cc", "-O2"], *([CORTEX_M4] if shutil.which(CORTEX_M4[0]) or os.getenv("D4PG_REQUIRE_NAMESPACES") else [])):
+    flat = [
+        np.concatenate([*own, *([seen["mask"]] if rig.task.masked else [])], None)
+        for own, (seen, _) in zip(newest, steps, strict=True)
+    ]
+    assert (
+        np.abs(to_c.run(Path("law.h"), "law", np.array([flat]))[0] - [numbers for _, numbers in steps]).max()
+        <= 1e-5 * span
+    )
+    Path("main.c").write_text(
+        '#include "law.h"\n#include "law.h"\nvoid act(law_state *s, float *x) { law_step(s, x, x + 9); }\n'
+    )
+    for command in (
+        ["cc", "-O2"],
+        *([CORTEX_M4] if shutil.which(CORTEX_M4[0]) or os.getenv("D4PG_REQUIRE_NAMESPACES") else []),
+    ):
         subprocess.run([*command, *STRICT, "-c", "main.c"], check=True)
 
 
-@pytest.mark.parametrize(("file", "name"), [("2 fast; int x.h", "policy_2_fast__int_x"), ("größe.h", "gr__e"), ("_.h", "policy")])
+@pytest.mark.parametrize(
+    ("file", "name"), [("2 fast; int x.h", "policy_2_fast__int_x"), ("größe.h", "gr__e"), ("_.h", "policy")]
+)
 def test_any_file_name_gives_valid_c_and_no_text_of_the_policy_is_in_it(file, name):
     Rig(**quick(ENV="simulators:Disguised")).save()
     text = d4pg.export("policy.npz", "c", file).read_text()
@@ -92,7 +108,11 @@ def test_the_fmu_is_valid_and_controls_the_crane_with_the_return_that_evaluate_g
     assert {"sources/policy.h", "sources/unit.c"} < set(zipfile.ZipFile("crane 1.fmu").namelist())
     description = fmpy.read_model_description("crane 1.fmu")
     references = {variable.name: variable.valueReference for variable in description.modelVariables}
-    unit = FMU2Slave(guid=description.guid, unzipDirectory=fmpy.extract("crane 1.fmu", Path("unit").resolve()), modelIdentifier="crane_1")
+    unit = FMU2Slave(
+        guid=description.guid,
+        unzipDirectory=fmpy.extract("crane 1.fmu", Path("unit").resolve()),
+        modelIdentifier="crane_1",
+    )
     unit.instantiate(), unit.setupExperiment(startTime=0), unit.enterInitializationMode(), unit.exitInitializationMode()
 
     def control(observation):
@@ -114,7 +134,9 @@ def test_a_keras_file_needs_no_d4pg():
 
 
 def test_an_export_of_a_residual_policy_is_the_correction_and_says_so(capsys):
-    policy = d4pg.load_policy(Rig(**quick(CONTROLLER="simulators:Half", RESIDUAL=0.2)).shake().save(), "simulators:Half")
+    policy = d4pg.load_policy(
+        Rig(**quick(CONTROLLER="simulators:Half", RESIDUAL=0.2)).shake().save(), "simulators:Half"
+    )
     correction = to_onnx.load(d4pg.export("policy.npz", "onnx", "a.onnx"))(observations=np.float32([[0.5]]))["actions"]
     assert 0.25 + correction.item() == pytest.approx(policy(np.float32([0.5])).item(), abs=1e-5) and correction != 0
     assert "correction alone" in capsys.readouterr().out
@@ -123,7 +145,9 @@ def test_an_export_of_a_residual_policy_is_the_correction_and_says_so(capsys):
 
 def test_whole_numbers_are_rounded():
     space = gymnasium.spaces.Box(-3, 40, (2,), np.int32)
-    policy = d4pg.load_policy(Rig(**quick(ENV="simulators:Scripted", ENV_KWARGS={"action_space": space})).shake().save())
+    policy = d4pg.load_policy(
+        Rig(**quick(ENV="simulators:Scripted", ENV_KWARGS={"action_space": space})).shake().save()
+    )
     d4pg.export("policy.npz", "c", "a.h")
     assert to_c.run(Path("a.h"), "a", np.zeros((1, 1, 1))).ravel().tolist() == policy([0]).tolist()
 

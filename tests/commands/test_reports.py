@@ -1,16 +1,21 @@
 import json
 import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import simulators
-from helpers import ROOT, Rig, cli, quick
+from helpers import ENVIRONMENT, ROOT, Rig, cli, quick
 
 import d4pg
 from d4pg.cli import main
 from d4pg.commands import plot
 from d4pg.commands.evaluate import half_width
+from d4pg.commands.report import report
 from d4pg.runs.tables import Table, read_rows
 
 
@@ -115,3 +120,80 @@ def test_check_says_how_to_mend_what_it_finds(capsys):
     assert main(["check", "ENV=Pendulum-v1", "ALGO=ACER"]) == 2
     said = capsys.readouterr().err
     assert "the reward is inf" in said and "the gearbox broke" in said and "Set ALGO to one of D4PG, PPO" in said
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        ("Mixed", "action_2, action_4 had no effect"),
+        ("Delayed", "return it as truncated"),
+        ("Tripping", "ending early can pay"),
+    ],
+)
+def test_check_finds_faults_of_design(env, words, capsys):
+    assert main(["check", f"ENV=simulators:{env}"]) == 0
+    assert words in capsys.readouterr().out
+
+
+def test_a_comparison_is_paired_by_seed():
+    Rig(**quick(FINAL_LAYER_INIT=0.0)).save()  # it does nothing, and so misses by twice as much as the controller
+    scores = d4pg.evaluate("policy.npz", 12, against=simulators.Half, NUM_AGENTS=1)
+    assert scores.against.mean == pytest.approx(scores.mean / 2) == pytest.approx(scores.difference.mean)
+    assert scores.difference.ci95 == pytest.approx(scores.ci95 / 2)
+    assert (scores.action_change, scores.terminated) == (0, 0) and 0.2 < scores.against.action_change < 0.33
+    assert scores.against.info["miss"] == pytest.approx(scores.info["miss"] / 2)
+    assert d4pg.evaluate("policy.npz", 3, against="policy.npz", NUM_AGENTS=1).difference == {"mean": 0, "ci95": 0}
+
+
+def test_a_notebooks_class_trains_is_evaluated_and_is_exported():
+    cell = (
+        "import d4pg, simulators\nclass Plant(simulators.Tracking): pass\n"
+        "result = d4pg.train(ENV=Plant, ALGO='PPO', MAX_ENV_STEPS=100, NUM_AGENTS=1)\n"
+        "scores = d4pg.evaluate(result.run_dir, 2, against=lambda seen: seen)\n"
+        "d4pg.export(result.run_dir, 'c', 'a.h')\nprint(isinstance(result, d4pg.Result), round(scores.against.mean, 4))"
+    )
+    result = subprocess.run([sys.executable, "-"], input=cell, env=ENVIRONMENT, capture_output=True, text=True)
+    assert result.stdout.split()[-2:] in (["True", "0.0"], ["True", "-0.0"]) and Path("a.h").exists(), result.stderr
+
+
+class Marked(simulators.Tracking):
+    observation_space = gymnasium.spaces.Dict({"<script>$\\frac{$": simulators.Tracking.observation_space})
+
+    def __init__(self, note):
+        super().__init__()
+
+    def observe(self):
+        return dict.fromkeys(self.observation_space, super().observe())
+
+    def step(self, action):
+        return *super().step(action)[:4], {"<img src=x>": 1}
+
+
+def test_a_report_stands_alone_and_keeps_the_users_text_as_text():
+    settings = quick("PPO", ENV=Marked, ENV_KWARGS={"note": "</td><script>alert(1)</script>"}, LAUNCHER="inline")
+    d4pg.train(**settings, MAX_ENV_STEPS=300, RUN_DIR="run")
+    report(Path("run"), Path("a.html"), range(3), None, {"ENV": Marked, "NUM_AGENTS": 1}, {})
+    tags, parser, page = [], HTMLParser(), Path("a.html").read_text()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.feed(page)
+    assert not {"script", "link"} & {tag for tag, _ in tags}
+    assert [attributes["src"][:14] for _, attributes in tags if "src" in attributes] == ["data:image/png"] * 2
+    assert "&lt;script&gt;alert(1)" in page and "info/&lt;img src=x&gt;" in page and "Verdict" in page
+    Path("mine.html").write_text("mine")
+    assert main(["report", "run", "--output", "mine.html"]) == 2 and Path("mine.html").read_text() == "mine"
+
+
+def test_a_sweep_scores_each_combination_and_repeats_nothing(capsys):
+    words = ["sweep", "--seeds=2", "--episodes=4", "--output=out", "--json", "--vary", "ENV_KWARGS=[{'gain':1},{'gain':9}]"]
+    words += ["ENV=simulators:Tracking", "ALGO=PPO", "MAX_ENV_STEPS=50", "LAUNCHER=inline", "NUM_AGENTS=1"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
+        assert main(words) == 0
+    usual, ninefold = results = json.loads(capsys.readouterr().out)
+    assert ninefold["settings"] == {"ENV_KWARGS": {"gain": 9}} and Path("out/curves.png").exists()
+    assert ninefold["mean"] == pytest.approx(9 * usual["mean"], rel=0.2) and len(set(usual["scores"])) == 2
+    assert usual["ci95"] == pytest.approx(12.706 * np.ptp(usual["scores"]) / 2, rel=1e-3)
+    assert main(words) == 0
+    said = capsys.readouterr()
+    assert json.loads(said.out) == results and "4 are done" in said.err
+    assert main([*words, "--vary", "TAU=[0.1,7]"]) == 2

@@ -1,18 +1,25 @@
+import contextlib
 import errno
+import json
 import os
 import signal
+import socket
+import subprocess
 import time
 from pathlib import Path
 
+import filelock
 import numpy as np
 import psutil
 import pytest
-from helpers import ALGOS, cli, gone, quick, read_json, rows, scalars, start, wait_for
+from helpers import ALGOS, ENVIRONMENT, cli, command, gone, quick, read_json, rows, scalars, start, wait_for
 from numpy.lib.recfunctions import structured_to_unstructured
 
 import d4pg
 from d4pg.algorithms.d4pg.learner import D4PG
 from d4pg.runs import checkpoints
+from d4pg.runs.events import EventLog
+from d4pg.runs.lock import refuse_if_held
 
 
 def faulty(algo, faults, once=True, **settings):
@@ -203,3 +210,63 @@ def test_an_error_in_the_callback_is_the_users_own_and_the_run_is_saved():
         path.unlink()
     afresh = d4pg.train(**settings, ENV_KWARGS={"gain": 100}, MAX_SECONDS=0.01)
     assert afresh.best_return < -100, "a fresh start forgets the dead run's best"
+
+
+def test_a_run_under_nohup_outlives_its_terminal_and_its_reader():
+    words = ["nohup", *command("train", **quick("PPO", ENV="simulators:Jealous", RUN_DIR="run", MAX_ENV_STEPS=3000))]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    process = subprocess.Popen(words, **pipes, env=ENVIRONMENT, start_new_session=True)
+    process.stdout.readline()
+    process.stdout.close()
+    wait_for(Path("run/config.json").exists)
+    os.killpg(process.pid, signal.SIGHUP)
+    assert process.wait(200) == 0
+    assert read_json("run/result.json") | {"status": "finished", "agent_restarts": 0} == read_json("run/result.json")
+
+
+@pytest.mark.parametrize("mishap", ["moved", "unwritable"])
+def test_a_run_whose_folder_is_lost_is_saved_where_it_can_be(mishap, monkeypatch):
+    def refuse(source, target, replace=os.replace):
+        if Path("run").resolve() in Path(target).resolve().parents:
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(target))
+        replace(source, target)
+
+    def spoil(row):
+        if mishap == "unwritable":
+            monkeypatch.setattr(os, "replace", refuse)  # permissions would not stop root
+        elif Path("run").exists():
+            Path("run").rename("elsewhere")
+
+    settings = quick(LAUNCHER="inline", EVAL_EVERY=300, MAX_ENV_STEPS=2000)
+    with pytest.raises(d4pg.RunFailed, match="The run is saved") as failure:
+        d4pg.train(**settings, RUN_DIR="run", on_evaluation=spoil)
+    home = Path(str(failure.value).rpartition("RUN_DIR=")[2])
+    assert home.name.startswith("elsewhere" if mishap == "moved" else "d4pg-rescue-")
+    assert read_json(home / "result.json")["updates"] > 0
+    assert d4pg.train(**settings, RUN_DIR=home, RESUME=True).replay_size > 1900
+
+
+def test_a_simulator_that_crashes_every_100_steps_still_trains():
+    result = d4pg.train(**faulty("D4PG", [(0, "step", 100, "raise")], False, LAUNCHER="inline", MAX_ENV_STEPS=1500))
+    assert (result.status, result.env_steps) == ("finished", 1500)
+    assert result.agent_restarts >= 14 and result.replay_size > 1400
+
+
+@pytest.mark.parametrize(("host", "age", "is_dead"), [(None, 0, True), ("far", 0, False), ("far", 3600, True)])
+def test_a_lock_that_outlives_its_holder_is_taken_over(host, age, is_dead):
+    with filelock.FileLock(".lock"):  # as a cluster's file system keeps it
+        Path(".holder").write_text(json.dumps([host or socket.gethostname(), os.getpid(), 0]))
+        os.utime(".holder", (time.time() - age,) * 2)
+        with contextlib.nullcontext() if is_dead else pytest.raises(d4pg.Refusal, match="Another process"):
+            refuse_if_held(Path())
+
+
+def test_an_open_tensorboard_drops_what_a_resume_took_back():
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+    log = EventLog(Path("events"), -1)
+    for step in (10, 20, 30):
+        log.write(step, {"x": step})
+    board = EventAccumulator("events").Reload()
+    EventLog(Path("events"), 10).write(15, {"x": 0})
+    assert [event.step for event in board.Reload().Tensors("x")] == [10, 15]

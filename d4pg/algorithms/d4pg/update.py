@@ -139,7 +139,9 @@ class Update:
     def _roughness(self, actions: tf.Tensor, following: tf.Tensor) -> tf.Tensor:
         """CAPS's temporal term (Mysore et al. 2021). It levels off, so that it stills a tremor and lets a leg swing."""
         residual, limit = self._actions.residual, self._actions.rate_limit
-        change = limit * following if limit is not None and residual is None else (residual or 1) * (following - actions)
+        change = (
+            limit * following if limit is not None and residual is None else (residual or 1) * (following - actions)
+        )
         return tf.reduce_mean(_TREMOR**2 * tf.math.log1p(tf.square(change * self._heads.continuous / _TREMOR)))
 
     def _ranking_loss(

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+from helpers import Rig, quick
+
+import d4pg
+
+
+def reaching(settings=None, **kwargs):
+    return Rig(**quick(ENV="simulators:Reaching", ENV_KWARGS=kwargs, **settings or {}))
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_rewards_follow_a_goal_that_the_episode_later_reached(batched):
+    rig = reaching(batched=batched)
+    assert rig.collect(7, warm_up=True).hindsight is None, "not before the episode is over"
+    report = rig.collect(5, warm_up=True)
+    rows = report.hindsight
+    before, after = rows["observations"]["vector"], rows["next_observations"]["vector"]
+    achieved, desired = after[:, :2], after[:, 2:4]  # a Dict's keys are sorted
+    assert len(rows) == 4 * 12 and (before[:, 2:4] == desired).all() and (rows["steps"] == 1).all()
+    assert all((achieved[row:] == desired[row]).all(1).any() for row in range(len(rows)))
+    assert rows["rewards"][:, 0].tolist() == (-1.0 * (np.linalg.norm(achieved - desired, axis=1) > 0.1)).tolist()
+    assert report.statistics.reward_span.highest == 0 and not rows["terminated"].any()
+
+
+def test_termination_follows_the_new_goal():
+    rig = reaching(ends=True)
+    rig.collect(6000, warm_up=True)  # in which chance shows that reaching the goal ends an episode
+    rows = rig.collect(240, warm_up=True).hindsight
+    assert rows["terminated"].any() and (rows["terminated"] == (rows["rewards"][:, 0] == 0)).all()
+
+
+def test_it_is_off_when_asked_or_when_compute_reward_is_not_what_is_paid(capsys):
+    assert reaching({"HINDSIGHT": False}).collect(24, warm_up=True).hindsight is None
+    assert reaching(gain=3).collect(24, warm_up=True).hindsight is None
+    assert "Hindsight is off" in capsys.readouterr().err
+    with pytest.raises(d4pg.Refusal, match="HINDSIGHT cannot be used"):
+        d4pg.train(**quick(HINDSIGHT=True, LAUNCHER="inline"))
+
+
+def test_a_sparse_goal_is_learnt():
+    rig = reaching({"DISCOUNT_RATE": 0.9, "BATCH_SIZE": 64, "REPLAY_MEM_SIZE": 50_000})
+    rig.train(45)
+    assert rig.mean_return() > -6  # chance gives about -12

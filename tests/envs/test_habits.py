@@ -1,0 +1,131 @@
+"""What users' simulators and scripts really do."""
+
+import json
+import multiprocessing
+import shutil
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import simulators
+from helpers import Rig, cli, python, quick, simulator_of
+from PIL import Image
+
+import d4pg
+from d4pg.cli import main
+
+HEADER = "import gymnasium, numpy as np, os, sys\nfrom simulators import Tracking\n"
+
+
+def plant(code, name="plant.py"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(HEADER + code)
+    return f"{name}:Plant"
+
+
+def episode_length(env):
+    simulator = simulator_of(env)
+    simulator.reset(0)
+    steps = (simulator.step(np.zeros(1, np.float32)) for _ in range(100))
+    return next((count, step.terminated) for count, step in enumerate(steps, 1) if step.terminated or step.truncated)
+
+
+@pytest.mark.parametrize("name", ["max_episode_steps", "_max_episode_steps", "spec"])
+def test_a_declared_limit_is_enforced(name):
+    limit = gymnasium.envs.registration.EnvSpec("Own-v0", max_episode_steps=7) if name == "spec" else 7
+    assert episode_length(type("Endless", (simulators.Scripted,), {name: limit})) == (7, False)
+
+
+@pytest.mark.parametrize(
+    ("form", "terminated"),
+    [(lambda over: ((over,), {}), True), (lambda over: ([over], [False], {}), True), (lambda over: (False, over), False)],
+)
+def test_an_ending_in_any_form(form, terminated):
+    class Plant(simulators.Tracking):
+        def step(self, action):
+            observation, reward, _, over, _ = super().step(action)
+            return observation, reward, *form(over)
+
+    assert episode_length(Plant) == (10, terminated)
+
+
+def test_a_wrapper_with_running_statistics_is_refused():
+    with pytest.raises(d4pg.Refusal, match="NormalizeObservation"):
+        simulator_of(lambda: gymnasium.wrappers.NormalizeObservation(simulators.Tracking()))
+
+
+def test_a_simulator_that_imports_relatively_parses_arguments_and_starts_a_child():
+    env = plant(
+        "import argparse, multiprocessing\nfrom .lengths import LENGTH\n"
+        "argparse.ArgumentParser().parse_args()\n"
+        "class Plant(Tracking):\n"
+        "    def __init__(self):\n"
+        "        super().__init__(length=LENGTH)\n"
+        "        if sys.version_info < (3, 14):\n"
+        "            (child := multiprocessing.Process(target=lambda: None)).start(); child.join()\n",
+        "package/plant.py",
+    )
+    Path("package/__init__.py").touch()
+    Path("package/lengths.py").write_text("LENGTH = 6")
+    assert "of 6 steps" in cli("check", ENV=env).stdout
+
+
+def test_what_a_params_file_registers_reaches_the_workers():
+    Path("params.py").write_text(
+        "import gymnasium, socket\nsocket.setdefaulttimeout(5)\n"
+        "gymnasium.register('Pendulum-v1', 'gymnasium.envs.classic_control:PendulumEnv', max_episode_steps=9)\n"
+        "class train_params:\n    ENV = 'Pendulum-v1'\n"
+    )
+    assert "of 9 steps" in cli("check").stdout
+
+
+def test_play_outlives_a_simulator_that_changes_folder_leaves_a_thread_and_draws_channels_first():
+    Rig(**quick()).save()
+    env = plant(
+        "import tempfile, threading, time\n"
+        "class Plant(Tracking):\n"
+        "    def __init__(self, render_mode=None):\n"
+        "        super().__init__()\n"
+        "        os.chdir(tempfile.mkdtemp(dir='.'))\n"
+        "        threading.Thread(target=time.sleep, args=[1000]).start()\n"
+        "    def render(self): return super().render().transpose(2, 0, 1)\n"
+    )
+    assert cli("play", ACTOR_MODEL_DIR="policy.npz", ENV=env).returncode == 0
+    assert Image.open("videos/policy.gif").size == (60, 40)
+
+
+def test_an_argument_that_a_file_cannot_hold_is_asked_for_again():
+    Rig(**quick(ENV_KWARGS={"gain": type("Config", (dict,), {})()})).save()
+    with pytest.raises(d4pg.Refusal, match="ENV_KWARGS"):
+        d4pg.evaluate("policy.npz", 1)
+    assert d4pg.evaluate("policy.npz", 1, ENV_KWARGS={"gain": 0}).mean == 0
+
+
+def test_code_that_arrived_with_a_policy_does_not_run_unasked():
+    Path("theirs").mkdir()
+    code = "open('ran', 'w')\nclass Plant(Tracking): pass"
+    python(
+        "import os\nos.chdir('theirs')\nfrom helpers import *\n"
+        f"open('plant.py', 'w').write({HEADER + code!r})\nRig(**quick(ENV='plant.py:Plant', ALGO='PPO')).save()"
+    )
+    own = cli("evaluate", "theirs/policy.npz", "--episodes=1")
+    assert own.returncode == 0 and f"Importing {Path('theirs/plant.py').resolve()}" in own.stderr
+    Path("ran").unlink()
+    for name in ("plant.py", "policy.npz"):
+        shutil.copy(f"theirs/{name}", name)
+    shutil.rmtree("theirs")
+    for result in (cli("evaluate", "policy.npz"), cli("play", ACTOR_MODEL_DIR="policy.npz")):
+        assert result.returncode == 2 and "ENV=" in result.stderr and "plant.py:Plant" in result.stderr
+    assert not Path("ran").exists()
+    assert json.loads(cli("evaluate", "policy.npz", "--episodes=1", "--json", ENV="plant.py:Plant").stdout)["episodes"]
+
+
+def test_training_inside_a_pool_is_refused_with_the_remedy():
+    with multiprocessing.get_context("spawn").Pool(1) as pool, pytest.raises(d4pg.Refusal, match="ProcessPoolExecutor"):
+        pool.apply(d4pg.train, kwds=quick(MAX_ENV_STEPS=100))
+
+
+def test_an_unknown_id_gets_the_hint_of_its_package(capsys):
+    assert main(["check", "ENV=parking-v0"]) == 2
+    assert "package:parking-v0" in capsys.readouterr().err

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+from helpers import Rig, quick
+
+from d4pg.experience.outliers import Fence
+
+
+def outliers_in(values, episodes=None, prizes=()):
+    """After a thousand usual values, from -1 to 0."""
+    fence, found = Fence(), []
+    fence(np.linspace(-1, 0, 1000)[:, None], np.zeros(1000, int), np.zeros(1000, bool))
+    for index, value in enumerate(values):
+        episode = np.array([1 + index if episodes is None else episodes[index]])
+        found.append(bool(fence(np.array([[value]]), episode, np.array([index in prizes])).any()))
+    return found
+
+
+def test_what_stands_apart_is_an_outlier_and_a_runaway_is_not():
+    assert outliers_in([-1e9, -0.5, 1e4, -20]) == [True, False, True, False]
+    assert not any(outliers_in(-(3.0 ** np.arange(30))))
+
+
+def test_what_recurs_in_other_episodes_is_believed():
+    assert outliers_in([-1e4] * 6) == [True] * 4 + [False] * 2
+    assert all(outliers_in([-1e4] * 20, episodes=[1] * 20))
+
+
+def test_a_first_success_is_no_outlier():
+    assert outliers_in([1000], prizes=[0]) == [False]
+    fence = Fence()
+    for value in (0.0, 1e6):  # a sparse reward has no range before it
+        assert not fence(np.full((300, 1), value), np.zeros(300, int), np.zeros(300, bool)).any()
+
+
+@pytest.mark.parametrize(
+    ("glitch", "words"),
+    [({"reward": -1e9}, "step 35: the reward is -1e+09"), ({"observation": 1e6}, "(feature 0) is 1e+06")],
+)
+def test_a_glitch_is_named_and_kept_out_of_the_statistics(glitch, words):
+    report = Rig(**quick(ENV="simulators:Glitch", ENV_KWARGS={"at": [35], **glitch})).collect(300, warm_up=True)
+    (warning,) = report.outliers
+    assert words in warning
+    assert report.statistics.reward_span.lowest > -60
+    assert report.statistics.observations["vector"].normaliser().scale[0] == pytest.approx(1 / 0.46, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("algo", "calls", "glitch"),
+    [("D4PG", 25, {"reward": -1e9}), ("D4PG", 25, {"observation": 1e6}), ("PPO", 30, {"reward": 1e9})],
+)
+def test_learning_goes_on_after_a_glitch(algo, calls, glitch):
+    rig = Rig(**quick(algo, ENV="simulators:Glitch", ENV_KWARGS={"at": [5, 900], **glitch}, DISCOUNT_RATE=0.5))
+    rig.train(calls)
+    assert rig.mean_return() > -1.5
