@@ -36,7 +36,11 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     lingering = any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread())
     # All is saved and closed. Unloading TensorFlow would take another second, and a simulator's thread for ever.
     if "tensorflow" in sys.modules or lingering:
-        if "tensorflow" not in sys.modules:
+        if "tensorflow" in sys.modules:
+            from d4pg.learning import code_cache
+
+            code_cache.close()
+        else:
             atexit._run_exitfuncs()
         sys.stdout.flush()
         sys.stderr.flush()

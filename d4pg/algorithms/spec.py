@@ -19,11 +19,13 @@ from d4pg.envs.task import Task
 from d4pg.experience.frames import FramePacker
 from d4pg.experience.limiter import Pace
 from d4pg.experience.replay import Layout
+from d4pg.machine import available_cores
 
 if TYPE_CHECKING:
     from d4pg.learning.learner import Learner
 
 _WORK_PER_IMAGE, _WORK_PER_PIXEL = 300_000, 600
+_WORK_PER_THREAD = 8e6  # of a batch's forward pass; with less, threads cost more than they give
 
 STOCHASTIC_DEFAULTS = {"DISCOUNT_RATE": DEFAULT_DISCOUNT, "WARMUP_STEPS": 512}
 SMALL_NETWORKS = {"DENSE1_SIZE": 64, "DENSE2_SIZE": 64}
@@ -82,6 +84,11 @@ def work_per_step(settings: Settings, task: Task) -> int:
         return sum(_WORK_PER_IMAGE + _WORK_PER_PIXEL * count for count in pixels)
     sizes = (observer.width(observer.vectors), *widths(settings, settings.CRITIC_NETWORK))
     return max(1, sum(inputs * outputs for inputs, outputs in itertools.pairwise(sizes)))
+
+
+def learner_threads(settings: Settings, task: Task) -> int:
+    worthwhile = int(settings.BATCH_SIZE * work_per_step(settings, task) / _WORK_PER_THREAD)
+    return settings.LEARNER_THREADS or max(1, min(worthwhile, available_cores()))
 
 
 def whole_rows(steps: float, settings: Settings, length: int = 1) -> int:

@@ -72,7 +72,8 @@ def report(run: Path, output: Path, seeds: range, against: object, typed: Json, 
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{escape(title)}</title><style>{_STYLE}</style></head>\n"
         f"<body><h1>{escape(title)}</h1>\n{_verdict(result)}\n"
-        f"{trial}\n<h2>Learning</h2>{_image(_curves(rows), 'Learning curves') if rows else '<p>No evaluation yet.</p>'}\n"
+        f"{trial}\n<h2>Learning</h2>"
+        f"{_image(_curves(rows), 'Learning curves') if rows else '<p>No evaluation yet.</p>'}\n"
         f"<h2>Settings</h2>{settings}<details><summary>All settings</summary>{everything}</details></body></html>\n"
     )
     with atomic_write(output) as file:

@@ -45,6 +45,8 @@ PRESETS: dict[str, dict[str, object]] = {
     },
     # For bodies with many joints.
     "large": {"DENSE1_SIZE": 256, "DENSE2_SIZE": 256},
+    # For many cores or a GPU: each step is replayed as often as by default, in batches large enough to share out.
+    "big-machine": {"DENSE1_SIZE": 256, "DENSE2_SIZE": 256, "BATCH_SIZE": 1024, "ENV_STEPS_PER_UPDATE": 32.0},
     # For tasks in which an action pays off hundreds of steps later. One action then moves a tenth as much of the
     # value's range, so the usual saturation penalty would outweigh it.
     "far-sighted": {"DISCOUNT_RATE": 0.999, "N_STEP_RETURNS": 10, "SATURATION_PENALTY": 0.001},

@@ -130,7 +130,7 @@ class Settings:
     PRINT_SUMMARY: bool = setting(False, "Print the networks' layers at the start.")
 
     SMOOTHNESS: float = setting(
-        2.0, "What a change of action costs the actor, in no unit of the task's. 0: nothing.",
+        4.0, "What a change of action costs the actor, in no unit of the task's. 0: nothing.",
         low=0, high=1e6, algos=_D4PG, heading="D4PG")
     ENV_STEPS_PER_UPDATE: float | None = setting(
         None, "The replay ratio. None: 4, or down to 1 for a simulator that would leave the learner idle.",

@@ -8,6 +8,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -64,7 +65,9 @@ def name_of_callable(factory: Any) -> str:
     named, mark = (factory, mark) if hasattr(factory, "__qualname__") else (type(factory), "<bound>")
     module = sys.modules.get(named.__module__)
     file = getattr(module, "__file__", None)
-    loose_file = file and not getattr(module, "__package__", None) and not is_installed(Path(file))
+    loose_file = (
+        file and os.path.isfile(file) and not (getattr(module, "__package__", None) or is_installed(Path(file)))
+    )
     return f"{Path(file).resolve() if file and loose_file else named.__module__}:{named.__qualname__}{mark}"
 
 

@@ -22,29 +22,29 @@ class Pace:
 
 class Limiter:
     def __init__(self, pace: Pace) -> None:
-        self._pace = pace
+        self.pace = pace
         # Steps that have arrived, and that no update has yet been made for.
         self.credit = pace.head_start * pace.steps_per_update
 
     def may_collect(self, steps_under_way: int) -> bool:
-        return self.credit + steps_under_way < self._pace.lead
+        return self.credit + steps_under_way < self.pace.lead
 
     def updates_due(self, more_to_come: bool) -> int:
         """Waits for a full call's worth, unless collecting is over."""
-        pace = self._pace
+        pace = self.pace
         earned = self.credit / pace.steps_per_update
         due = math.floor(earned + 1e-6) if more_to_come or pace.off_policy else math.ceil(earned - 1e-6)
         return pace.updates_per_call if due >= pace.updates_per_call else (0 if more_to_come else max(0, due))
 
     def collected(self, report: Report) -> None:
-        if self._pace.off_policy:
+        if self.pace.off_policy:
             self.credit += report.steps
         elif not report.warm_up:
             self.credit += report.slots
 
     def updated(self, count: int) -> None:
-        self.credit = max(0.0, self.credit - count * self._pace.steps_per_update)
+        self.credit = max(0.0, self.credit - count * self.pace.steps_per_update)
 
     def resume(self, credit: float) -> None:
         """On-policy steps that were waiting for an update are not in a checkpoint, so they earn nothing."""
-        self.credit = credit if self._pace.off_policy else 0.0
+        self.credit = credit if self.pace.off_policy else 0.0

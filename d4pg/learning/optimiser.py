@@ -66,7 +66,7 @@ class Soap(Adam):
                 gradient = tf.matmul(axes, gradient, transpose_a=True)
             direction = mean.assign(_BETA_1 * mean + (1 - _BETA_1) * gradient)
             spread = square.assign(_SOAP_BETA_2 * square + (1 - _SOAP_BETA_2) * tf.square(gradient))
-            step = size * direction / (tf.sqrt(spread) + _SOAP_EPSILON)
+            step = size * direction * tf.math.rsqrt(spread + _SOAP_EPSILON**2)
             kept = 1 - rate * self._decay if weight.shape.rank > 1 else 1.0
             weight.assign(weight * kept - (step if axes is None else tf.matmul(axes, step)))
 

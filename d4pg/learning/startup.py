@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from d4pg.errors import Refusal
+from d4pg.learning import code_cache
 
 # Keras imports these if they are installed, for features that we do not use. They take over a second.
 OPTIONAL_IMPORTS = ("scipy", "matplotlib", "pandas", "jax", "torch", "IPython", "sklearn")
@@ -20,7 +21,8 @@ def start(threads: int, device: str = "auto", without: Sequence[str] = ()) -> No
     """
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    with _hidden(without), _no_garbage_collection(), standard_error_held():
+    caching = contextlib.nullcontext() if device == "aside" or "tensorflow" in sys.modules else code_cache.xla_told()
+    with _hidden(without), _no_garbage_collection(), standard_error_held(), caching:
         import keras
         import tensorflow as tf
 

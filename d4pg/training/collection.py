@@ -24,7 +24,7 @@ class Collection:
     def __init__(
         self, settings: Settings, task: Task, pace: Pace, supervisor: Supervisor, counters: Counters, budget: Budget
     ) -> None:
-        self._settings, self._pace, self._supervisor = settings, pace, supervisor
+        self._settings, self._supervisor = settings, supervisor
         self._counters, self._budget = counters, budget
         self.limiter = Limiter(pace)
         self.agents = {agent_name(index): index for index in range(settings.agents)}
@@ -56,9 +56,9 @@ class Collection:
             self._offer(name, min(share, self._longest_job), 1, None)
 
     def hand_out(self, network: Callable[[], Network]) -> None:
-        for queue_length in range(1, 2 if self._settings.REPRODUCIBLE else self._pace.queued_jobs + 1):
+        for queue_length in range(1, 2 if self._settings.REPRODUCIBLE else self.limiter.pace.queued_jobs + 1):
             for name in list(self._turns):
-                self._offer(name, self._pace.job_steps, queue_length, network)
+                self._offer(name, self.limiter.pace.job_steps, queue_length, network)
 
     def all_idle(self) -> bool:
         return all(self._supervisor.has_room(name) for name in self.agents)
@@ -77,7 +77,7 @@ class Collection:
     def lost(self, name: str, jobs: list[Collect]) -> None:
         self.steps_under_way -= sum(job.steps for job in jobs)
         if jobs and not self._steps_since_fault[name]:
-            self._safe_steps[name] = max(_PROVEN_STEPS, min(jobs[0].steps, self._pace.job_steps) / 3)
+            self._safe_steps[name] = max(_PROVEN_STEPS, min(jobs[0].steps, self.limiter.pace.job_steps) / 3)
         self._steps_since_fault[name] = 0
 
     def _warms_up_with_weights(self) -> bool:
@@ -102,7 +102,7 @@ class Collection:
         weights, version = (
             self._weights_for(name, network) if network and not warm_up else (None, self._counters.updates)
         )
-        elastic = (self._pace.off_policy or warm_up) and not self._settings.REPRODUCIBLE
+        elastic = (self.limiter.pace.off_policy or warm_up) and not self._settings.REPRODUCIBLE
         noise = noise_share(self._settings, self._counters.episodes / len(self.agents), self._budget.progress())
         seconds = _LONGEST_JOB_SECONDS if elastic else None
         job = Collect(int(min(steps, room)), warm_up, noise, seconds, version, self.discount)
@@ -112,7 +112,7 @@ class Collection:
         self._turns.append(name)
 
     def _weights_for(self, name: str, network: Callable[[], Network]) -> tuple[Network | None, int]:
-        if name not in self._held or self._episodes_with_held[name] >= (self._pace.episodes_per_weights or 0):
+        if name not in self._held or self._episodes_with_held[name] >= (self.limiter.pace.episodes_per_weights or 0):
             if self._newest[1] != self._counters.updates:
                 self._newest = (network().checked(), self._counters.updates)
             self._held[name], self._episodes_with_held[name] = self._newest, 0

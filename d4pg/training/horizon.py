@@ -32,7 +32,7 @@ def suitable_horizon(response: Response, prize: float = 0.0) -> float:
     A sparse reward must be in sight too, however soon the plant settles. `prize` is the best reward of a task whose
     episodes can terminate: a policy that usually earns far less is on a journey, and must see its end.
     """
-    horizon = max(2 * response.delay, response.delay**2 / 2, 2 * response.wait)
+    horizon = max(2 * response.delay, response.delay**3 / 8, 2 * response.wait)
     horizon = LONGEST if prize > 0 and response.mean_reward < _NEAR_THE_PRIZE * prize else horizon
     return max(SHORTEST, min(horizon, LONGEST, response.time_limit or LONGEST))
 

@@ -20,14 +20,13 @@ import threadpoolctl
 
 import d4pg
 from d4pg.algorithms import algorithm
-from d4pg.algorithms.spec import work_per_step
+from d4pg.algorithms.spec import learner_threads
 from d4pg.console import say
 from d4pg.envs.task import Task
 from d4pg.errors import Diverged, Refusal, RunFailed
 from d4pg.experience.demonstrations import read_demonstrations
 from d4pg.files import Json, write_json
 from d4pg.learning import startup
-from d4pg.machine import available_cores
 from d4pg.records import Describe
 from d4pg.runs.folder import CHECKPOINTS, EVALUATIONS, RESULT, RunFolder, claim_next
 from d4pg.runs.tables import Row, read_rows
@@ -45,7 +44,6 @@ if TYPE_CHECKING:
     from d4pg.learning.learner import Learner
     from d4pg.training.loop import Loop
 
-_WORK_PER_THREAD = 8e6  # of a batch's forward pass; with less, threads cost more than they give
 _LIBRARIES = ("tensorflow", "keras", "gymnasium", "numpy")
 
 
@@ -157,9 +155,10 @@ class _Launch:
         # These may yet be refused once TensorFlow is there, and a refusal should leave no folder.
         if s.DEVICE == "auto" and not (plan.start or s.ACTOR_NETWORK or s.CRITIC_NETWORK):
             self._open_folder()
-        worthwhile = int(s.BATCH_SIZE * work_per_step(s, task) / _WORK_PER_THREAD)
-        startup.start(s.LEARNER_THREADS or max(1, min(worthwhile, available_cores())), s.DEVICE, self._hide)
-        learner = self._learner = algorithm(s.ALGO).make_learner(s, task)
+        startup.start(learner_threads(s, task), s.DEVICE, self._hide)
+        placed = dataclasses.replace(s, DEVICE="gpu") if startup.gpu() else s
+        learner = self._learner = algorithm(s.ALGO).make_learner(placed, task)
+        collection.limiter.pace = learner.pace  # whose calls suit the device
         if plan.start:
             learner.start_from(plan.start)
         if logs:

@@ -184,7 +184,15 @@ def test_a_report_stands_alone_and_keeps_the_users_text_as_text():
 
 
 def test_a_sweep_scores_each_combination_and_repeats_nothing(capsys):
-    words = ["sweep", "--seeds=2", "--episodes=4", "--output=out", "--json", "--vary", "ENV_KWARGS=[{'gain':1},{'gain':9}]"]
+    words = [
+        "sweep",
+        "--seeds=2",
+        "--episodes=4",
+        "--output=out",
+        "--json",
+        "--vary",
+        "ENV_KWARGS=[{'gain':1},{'gain':9}]",
+    ]
     words += ["ENV=simulators:Tracking", "ALGO=PPO", "MAX_ENV_STEPS=50", "LAUNCHER=inline", "NUM_AGENTS=1"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])

@@ -39,7 +39,11 @@ def test_a_declared_limit_is_enforced(name):
 
 @pytest.mark.parametrize(
     ("form", "terminated"),
-    [(lambda over: ((over,), {}), True), (lambda over: ([over], [False], {}), True), (lambda over: (False, over), False)],
+    [
+        (lambda over: ((over,), {}), True),
+        (lambda over: ([over], [False], {}), True),
+        (lambda over: (False, over), False),
+    ],
 )
 def test_an_ending_in_any_form(form, terminated):
     class Plant(simulators.Tracking):
@@ -106,7 +110,7 @@ def test_code_that_arrived_with_a_policy_does_not_run_unasked():
     Path("theirs").mkdir()
     code = "open('ran', 'w')\nclass Plant(Tracking): pass"
     python(
-        "import os\nos.chdir('theirs')\nfrom helpers import *\n"
+        "import os\nos.chdir('theirs')\nfrom helpers import Rig, quick\n"
         f"open('plant.py', 'w').write({HEADER + code!r})\nRig(**quick(ENV='plant.py:Plant', ALGO='PPO')).save()"
     )
     own = cli("evaluate", "theirs/policy.npz", "--episodes=1")
@@ -121,9 +125,9 @@ def test_code_that_arrived_with_a_policy_does_not_run_unasked():
     assert json.loads(cli("evaluate", "policy.npz", "--episodes=1", "--json", ENV="plant.py:Plant").stdout)["episodes"]
 
 
-def test_training_inside_a_pool_is_refused_with_the_remedy():
-    with multiprocessing.get_context("spawn").Pool(1) as pool, pytest.raises(d4pg.Refusal, match="ProcessPoolExecutor"):
-        pool.apply(d4pg.train, kwds=quick(MAX_ENV_STEPS=100))
+def test_training_works_inside_a_pool():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(d4pg.train, kwds=quick("PPO", MAX_ENV_STEPS=100, NUM_AGENTS=1)).status == "finished"
 
 
 def test_an_unknown_id_gets_the_hint_of_its_package(capsys):

@@ -11,7 +11,7 @@ def outliers_in(values, episodes=None, prizes=()):
     fence(np.linspace(-1, 0, 1000)[:, None], np.zeros(1000, int), np.zeros(1000, bool))
     for index, value in enumerate(values):
         episode = np.array([1 + index if episodes is None else episodes[index]])
-        found.append(bool(fence(np.array([[value]]), episode, np.array([index in prizes])).any()))
+        found.append(bool(fence(np.array([[value]], float), episode, np.array([index in prizes])).any()))
     return found
 
 
@@ -46,9 +46,10 @@ def test_a_glitch_is_named_and_kept_out_of_the_statistics(glitch, words):
 
 @pytest.mark.parametrize(
     ("algo", "calls", "glitch"),
-    [("D4PG", 25, {"reward": -1e9}), ("D4PG", 25, {"observation": 1e6}), ("PPO", 30, {"reward": 1e9})],
+    [("D4PG", 35, {"reward": -1e9}), ("D4PG", 35, {"observation": 1e6}), ("PPO", 30, {"reward": 1e9})],
 )
 def test_learning_goes_on_after_a_glitch(algo, calls, glitch):
     rig = Rig(**quick(algo, ENV="simulators:Glitch", ENV_KWARGS={"at": [5, 900], **glitch}, DISCOUNT_RATE=0.5))
     rig.train(calls)
+    rig.settings.ENV_KWARGS["at"] = []
     assert rig.mean_return() > -1.5

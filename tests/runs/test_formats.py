@@ -51,7 +51,8 @@ def test_a_run_resumes_whole(run):
 
     after = d4pg.train(**settings, MAX_ENV_STEPS=2 * before["env_steps"])
     assert after.status == "finished" and after.updates > before["updates"]
-    assert after.replay_size > before["replay_size"] or config["ALGO"] in ("PPO", "A3C")
+    full = config["ALGO"] in ("PPO", "A3C") or after.replay_size == config["REPLAY_MEM_SIZE"]
+    assert after.replay_size > before["replay_size"] or full
     assert [{name: row[name] for name in own} for row, own in zip(rows("run/eval.csv"), scores, strict=False)] == scores
     assert read_json("run/config.json")["TAU"] == config["TAU"] and old.exists()
     assert main(["plot", "run", "--output", "a.png"]) == 0
@@ -62,9 +63,9 @@ def test_every_transition_of_format_1_keeps_both_of_its_forms():
     checkpoint = checkpoints.open_checkpoint(path)
     new, near = checkpoint.arrays["replay/rows/0"], checkpoint.archive["replay/rows/0"]
     window, added = checkpoint.archive["replay/window/0"], int(checkpoint.archive["replay/window/added"])
-    assert len(window) < len(near) == added
+    assert len(window) < len(near) < added, "both rings have wrapped"
     newest = np.arange(added - len(window), added)
-    for own, old, far in ((new, near, new["cautious"]), (new[newest], window[newest % len(window)], True)):
+    for own, old, far in ((new, near, new["cautious"]), (new[newest % len(new)], window[newest % len(window)], True)):
         far = np.broadcast_to(far, own.shape)
         found = spanning(own, far, checkpoint.header.settings["DISCOUNT_RATE"])
         ends = np.where(far[:, None], own["last_observations"]["vector"], own["next_observations"]["vector"])

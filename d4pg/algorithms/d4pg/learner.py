@@ -4,12 +4,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tensorflow as tf
 
 from d4pg.acting.exploration import between
-from d4pg.algorithms.d4pg.batches import BatchSource
+from d4pg.algorithms.d4pg.batches import BatchSource, Draw
 from d4pg.algorithms.d4pg.spec import stored_steps
 from d4pg.algorithms.d4pg.support import EvenSupport, FocusedSupport, carry_over
 from d4pg.algorithms.d4pg.update import METRICS, Update
@@ -52,6 +53,7 @@ class D4PG(Learner):
         self._edges = np.zeros(3)  # updates, and their summed mass below and above the support
         self._inherited_atoms: np.ndarray | None = None  # that START_FROM's critic still speaks of
         self._warned_of_clipping = False
+        self._next_draw: Draw | None = None
 
     def take(self, agent: int, report: Report) -> None:
         super().take(agent, report)
@@ -79,8 +81,13 @@ class D4PG(Learner):
         s = self.settings
         self._fit_support()
         beta = between(s.PRIORITY_BETA_START, s.PRIORITY_BETA_END, progress)
-        draw = self.source.draw(self.pace.updates_per_call, beta, self.discount, self._imitation(), self.rng)
-        errors, metrics = self.learn_from(draw.batches, count, progress)
+        wanted = (self.pace.updates_per_call, beta, self.discount, self._imitation(), self.rng)
+        draw = self._next_draw or self.source.draw(*wanted)
+        # The next batches are drawn while these are learnt from, when nothing else touches the replay.
+        with ThreadPoolExecutor(1) as sampler:
+            following = sampler.submit(self.source.draw, *wanted)
+            errors, metrics = self.learn_from(draw.batches, count, progress)
+        self._next_draw = following.result()
         self.record(metrics | {"priority/mean": errors.mean(), "priority/max": errors.max(), "priority/beta": beta})
         low, high = self.support.atoms()[[0, -1]]
         self.record({"support/low": low, "support/high": high, "value/discount": self.discount})

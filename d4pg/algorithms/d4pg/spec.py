@@ -3,7 +3,7 @@ import numpy as np
 from d4pg.acting.agent import Packer
 from d4pg.acting.exploration import Exploration, Noise
 from d4pg.acting.hindsight import Hindsight, obstacle
-from d4pg.algorithms.spec import Algorithm, frames_once, whole_rows, work_per_step
+from d4pg.algorithms.spec import Algorithm, frames_once, learner_threads, whole_rows, work_per_step
 from d4pg.config.settings import Settings
 from d4pg.envs.actions import Actions
 from d4pg.envs.task import Task
@@ -17,7 +17,8 @@ USUAL_RATIO = 4.0  # environment steps per update
 SETTLING_UPDATES = 1500  # for which the critic learns alone, where there is something to start from
 _MOST_STEPS = 5  # in a transition, unless N_STEP_RETURNS is given
 _MOST_UPDATES_PER_CALL = 48
-_MOST_WORK_PER_CALL = 4e8  # multiplications in one forward pass, summed: a fraction of a second
+_MOST_WORK_PER_CALL = 4e8  # multiplications in one forward pass, summed: a fraction of a second of one thread
+_THREADS_OF_A_GPU = 64
 _JOB_STEPS = (16, 1024)
 
 
@@ -45,7 +46,8 @@ class D4PGSpec(Algorithm):
 
     def pace(self, settings: Settings, task: Task) -> Pace:
         ratio, (fewest, most) = settings.ENV_STEPS_PER_UPDATE or USUAL_RATIO, _JOB_STEPS
-        affordable = _MOST_WORK_PER_CALL / (settings.BATCH_SIZE * work_per_step(settings, task))
+        threads = _THREADS_OF_A_GPU if settings.DEVICE == "gpu" else learner_threads(settings, task)
+        affordable = threads * _MOST_WORK_PER_CALL / (settings.BATCH_SIZE * work_per_step(settings, task))
         updates = max(1, int(min(_MOST_UPDATES_PER_CALL, affordable, most * settings.agents / ratio)))
         # Agents together gather, during one call, what the next will use up.
         job = whole_rows(min(max(updates * ratio / settings.agents, fewest), most), settings)

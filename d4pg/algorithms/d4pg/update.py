@@ -14,6 +14,7 @@ from d4pg.learning.optimiser import Adam, Soap, move_towards
 
 METRICS = ("loss/critic", "loss/actor", "support/mass_below", "support/mass_above")
 _TREMOR = 0.3  # in half ranges
+_CALMING_UPDATES = 6000  # over which SMOOTHNESS comes in: sooner, it would keep a policy from finding what pays
 _OBSERVED = ("observations", "ends", "next_observations")
 
 
@@ -123,7 +124,8 @@ class Update:
             excess = tf.nn.relu(tf.abs(outputs) - s.SATURATION_MARGIN) * heads.continuous
             loss += s.SATURATION_PENALTY * tf.reduce_mean(tf.square(excess))
             if following:
-                loss += s.SMOOTHNESS * self._roughness(actions[::SMOOTHED_EVERY], tf.tanh(both[size:]))
+                calming = s.SMOOTHNESS * tf.minimum(1.0, tf.cast(self.steps, tf.float32) / _CALMING_UPDATES)
+                loss += calming * self._roughness(actions[::SMOOTHED_EVERY], tf.tanh(both[size:]))
             if heads.has_choices:
                 loss += self._ranking_loss(batch, features, critic, outputs, actions, worth)
             loss *= climbing
