@@ -1,4 +1,8 @@
-"""Settings for d4pg. Only ENV is needed; the others are shown, commented out, with their defaults."""
+"""Settings for d4pg. Only ENV is needed; the others are shown, commented out, with their defaults.
+
+Most users need no more than ENV, ENV_KWARGS, MAX_ENV_STEPS, MAX_SECONDS, RUN_DIR, RESUME, CONTROLLER, START_FROM,
+SMOOTHNESS, MAX_ACTION_CHANGE, FRAME_STACK and NUM_AGENTS.
+"""
 
 
 class train_params:
@@ -200,7 +204,7 @@ class train_params:
     # --- D4PG ---
 
     # What a change of action costs the actor, in no unit of the task's. 0: nothing.
-    # SMOOTHNESS = 2.0
+    # SMOOTHNESS = 4.0
 
     # The replay ratio. None: 4, or down to 1 for a simulator that would leave the learner idle.
     # ENV_STEPS_PER_UPDATE = None

@@ -14,6 +14,13 @@ def pytest_collection():
 
 
 @pytest.fixture(autouse=True)
+def xla_where_asked_for(request, monkeypatch):
+    """Compiling takes longer than most tests. Those marked `xla` compile, and so does every run in a new process."""
+    if not request.node.get_closest_marker("xla"):
+        monkeypatch.setattr(startup, "suits_xla", lambda convolves: False)
+
+
+@pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -25,6 +25,18 @@ literal or else text; nothing is evaluated. `--params FILE` names another file t
 A run stops at the first limit that it reaches, counted across resumes, and its schedules run over that budget.
 Settings marked * cannot change on a [resume](reliability.md#resuming). `STATE_DIMS`, `ACTION_DIMS`, their
 `_BOUND_LOW` and `_BOUND_HIGH`, and `REPLAY_MEM_REMOVE_STEP` are accepted from older files and ignored.
+
+## The dozen that most users need
+
+| To | Set |
+| --- | --- |
+| Name the simulator | `ENV`, `ENV_KWARGS` |
+| Say when to stop | `MAX_ENV_STEPS`, `MAX_SECONDS` |
+| Keep a run, and go on with it | `RUN_DIR`, `RESUME` |
+| Start from what you have | `CONTROLLER`, `START_FROM` |
+| Calm the actions | `SMOOTHNESS`, `MAX_ACTION_CHANGE` |
+| Show what one observation does not | `FRAME_STACK` |
+| Use more simulators at once | `NUM_AGENTS` |
 """
 
 

@@ -6,7 +6,11 @@ from d4pg.algorithms import algorithm
 from d4pg.config.fields import rules
 from d4pg.config.settings import ALGOS, PlaySettings, Settings
 
-_OPENING = '''"""Settings for d4pg. Only ENV is needed; the others are shown, commented out, with their defaults."""
+_OPENING = '''"""Settings for d4pg. Only ENV is needed; the others are shown, commented out, with their defaults.
+
+Most users need no more than ENV, ENV_KWARGS, MAX_ENV_STEPS, MAX_SECONDS, RUN_DIR, RESUME, CONTROLLER, START_FROM,
+SMOOTHNESS, MAX_ACTION_CHANGE, FRAME_STACK and NUM_AGENTS.
+"""
 
 
 class train_params:

@@ -33,7 +33,8 @@ def xla_told() -> Iterator[None]:
         yield
         return
     _scratch.append(tempfile.TemporaryDirectory(prefix="d4pg-xla-", ignore_cleanup_errors=True))
-    os.environ[_FLAGS] = f"--tf_xla_persistent_cache_directory='{_scratch[0].name}'"
+    escaped = _scratch[0].name.replace("\\", "\\\\").replace('"', '\\"')
+    os.environ[_FLAGS] = f'--tf_xla_persistent_cache_directory="{escaped}"'
     try:
         yield
     finally:

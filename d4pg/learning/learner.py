@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -46,7 +47,7 @@ def compiled(function: Callable[..., object], task: Task) -> Any:
         with code_cache.reused(graph + f"{tf.version.VERSION} {tf.version.GIT_VERSION} {threads}".encode()):
             return traced(*arguments)
 
-    return call
+    return functools.update_wrapper(call, traced, (), ())
 
 
 class Learner(abc.ABC):

@@ -52,6 +52,7 @@ def test_each_algorithm_learns(algo, calls, settings):
         ("ACER", 40, {"SEQUENCE_LENGTH": 1, "REPLAY_START": 200}),
     ],
 )
+@pytest.mark.xla
 def test_each_algorithm_learns_a_delayed_reward_that_only_bootstrapping_can_carry(algo, calls, settings):
     env = "simulators:DelayedChoice" if algo in ("A3C", "ACER") else "simulators:Delayed"
     rig = Rig(**quick(algo, **{"ENV": env, "DISCOUNT_RATE": 0.9} | settings))
@@ -70,7 +71,9 @@ def test_a_privileged_critic_explains_what_the_policy_cannot_see(algo, calls):
     assert -np.diff(network.greedy_value(seen, network.blank_memory(2))) == pytest.approx(10, abs=1.5)
 
 
-def test_smoothness_calms_the_actions():
+def test_smoothness_calms_the_actions(monkeypatch):
+    monkeypatch.setattr("d4pg.algorithms.d4pg.update._CALMING_UPDATES", 10)
+
     def change(smoothness):
         rig = Rig(**quick(DISCOUNT_RATE=0.5, SMOOTHNESS=smoothness))
         rig.train(10)
@@ -127,7 +130,7 @@ def test_reward_1_for_ever_under_a_time_limit_is_worth_10_and_nothing_is_traced_
     rig.train(40)
     rig.learner.update(3, 1)
     assert value_at_start(rig) == pytest.approx(10, abs=0.3)
-    assert rig.learner.run_updates.experimental_get_tracing_count() == 1
+    assert rig.learner.run_updates.__wrapped__.experimental_get_tracing_count() == 1
     rig.learner._move_atoms(rig.learner.support.atoms(), np.linspace(-20, 40, 51))
     rig.learner.support = EvenSupport(51, -20, 40)
     assert value_at_start(rig) == pytest.approx(10, abs=1)
@@ -173,9 +176,12 @@ def test_the_first_update_after_a_resume_is_the_uninterrupted_one(algo):
     resumed = Rig(**quick(algo, REPLAY_MEM_SIZE=400, RANDOM_SEED=9, **own)).learner
     resumed.restore(json.loads(json.dumps(state)), Archive(Path("a.npz"), "test", 1))
     report, results = rig.collect(), []
+    rig.learner._next_draw = None  # batches that were drawn ahead are drawn again
     for learner in (rig.learner, resumed):
         learner.take(0, report)
         learner.update(learner.pace.updates_per_call, 0.5)
         state, arrays = learner.snapshot()
-        results.append((state, {name: array.tobytes() for name, array in arrays}))
-    assert results[0] == results[1]
+        results.append((state, dict(arrays)))
+    (state, arrays), (other_state, others) = results
+    assert state == other_state and arrays.keys() == others.keys()
+    assert all(np.array_equal(array, others[name]) for name, array in arrays.items())

@@ -146,7 +146,7 @@ def test_soap_steps_equally_along_a_strong_and_a_faint_axis_which_adam_cannot_te
     for kind in (Soap, Adam):
         kernel = tf.Variable(np.zeros((2, 4), np.float32))
         optimiser = kind([kernel])
-        for step in range(300):
+        for step in range(800):
             before = kernel.numpy()
             optimiser.apply([tf.constant(gradient)], 0.1)
             if step < 100:

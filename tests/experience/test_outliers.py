@@ -46,7 +46,7 @@ def test_a_glitch_is_named_and_kept_out_of_the_statistics(glitch, words):
 
 @pytest.mark.parametrize(
     ("algo", "calls", "glitch"),
-    [("D4PG", 35, {"reward": -1e9}), ("D4PG", 35, {"observation": 1e6}), ("PPO", 30, {"reward": 1e9})],
+    [("D4PG", 20, {"reward": -1e9}), ("D4PG", 20, {"observation": 1e6}), ("PPO", 30, {"reward": 1e9})],
 )
 def test_learning_goes_on_after_a_glitch(algo, calls, glitch):
     rig = Rig(**quick(algo, ENV="simulators:Glitch", ENV_KWARGS={"at": [5, 900], **glitch}, DISCOUNT_RATE=0.5))

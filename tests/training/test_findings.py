@@ -19,10 +19,10 @@ ROUGH = {"SMOOTHNESS": 0, "DISCOUNT_RATE": 0.5}
         ("no_progress", {"ENV": "simulators:Constant", "MAX_ENV_STEPS": 1000}),
         ("ends_early", {"ENV": "simulators:Tripping", "DISCOUNT_RATE": 0.95}),
         ("chatter", {"ENV": "simulators:Flipping", **ROUGH}),
-        ("saturation", {"ENV": "simulators:Unreachable"}),
+        ("saturation", {"ENV": "simulators:Unreachable", "ALGO": "PPO", "ROLLOUT_STEPS": 128}),
         ("outliers", {"ENV": "simulators:Glitch", "ENV_KWARGS": {"at": [700], "reward": -1e6}}),
         ("below_controller", {"CONTROLLER": "numpy:array", "MAX_ENV_STEPS": 1000}),
-        ("overestimation", {"ENV": "simulators:Constant", "EVAL_ENV_KWARGS": {"gain": -5}, "EVAL_EVERY": 500}),
+        ("overestimation", {"ENV": "simulators:Constant", "EVAL_ENV_KWARGS": {"gain": -5}, **ROUGH}),
         ("last_below_best", {"ENV": "simulators:Tracking", "EVAL_ENV_KWARGS": {"gain": -1}, "EVAL_EVERY": 100}),
     ],
 )

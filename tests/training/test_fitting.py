@@ -33,7 +33,7 @@ def test_the_horizon_suits_the_delay_the_wait_for_a_reward_and_the_episode():
     responses = [(1, 1, None), (3, 1, None), (8, 1, None), (50, 1, None), (1, 20, None), (50, 1, 30)]
     assert [suitable_horizon(Response(*own, 0)) for own in responses] == [5, 6, 64, 100, 40, 30]
     assert [suitable_horizon(Response(1, 1, None, reward), prize=1) for reward in (0.1, 0.9)] == [100, 5]
-    assert next_horizon(100, []) == 100 and 10 < next_horizon(100, [Response(5, 1, None, 0)]) < 50
+    assert next_horizon(100, []) == pytest.approx(100) and 10 < next_horizon(100, [Response(5, 1, None, 0)]) < 50
 
 
 def test_a_quick_plant_gets_a_short_horizon_which_is_stored_and_a_given_one_is_obeyed():

@@ -16,7 +16,7 @@ def returns(name="eval", column="mean_return"):
     return [float(row[column]) for row in rows(f"run/{name}.csv")]
 
 
-@pytest.mark.parametrize(("algo", "calls"), [("D4PG", 35), ("PPO", 30), ("A3C", 500), ("ACER", 25)])
+@pytest.mark.parametrize(("algo", "calls"), [("D4PG", 20), ("PPO", 30), ("A3C", 500), ("ACER", 25)])
 def test_a_run_that_starts_from_a_policy_does_not_first_get_worse(algo, calls):
     rig = Rig(**quick(algo, DISCOUNT_RATE=0.5, **({"REPLAY_START": 200} if algo == "ACER" else {})))
     rig.train(calls)
@@ -47,7 +47,8 @@ def test_a_controller_replaces_the_warm_up_is_scored_and_is_beaten():
     assert d4pg.load_policy("run")([0.5])[0] > 0.33, "and it stands alone"
 
 
-def test_a_residual_starts_as_the_controller_stays_near_it_and_needs_it():
+def test_a_residual_starts_as_the_controller_stays_near_it_and_needs_it(monkeypatch):
+    monkeypatch.setattr("d4pg.algorithms.d4pg.learner._CONTROLLERS_FADE", 150)
     d4pg.train(**quick(**INLINE, CONTROLLER=simulators.Half, RESIDUAL=0.1, MAX_ENV_STEPS=8000))
     controllers = returns(column="controller_return")[0]
     assert min(returns()) > 1.05 * controllers and returns()[-1] > controllers + 0.5

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 NAMES = (
-    *("suite", "scores", "peers", "export_speed", "vector", "units", "learner", "loop", "sum_tree"),
+    *("suite", "scores", "peers", "races", "export_speed", "vector", "units", "learner", "loop", "sum_tree"),
     *("replay", "memory", "faults", "scaling", "agents", "costs"),
 )
 

@@ -29,7 +29,6 @@ PPO: dict[str, dict[str, Any]] = {
         "sde_sample_freq": 4,
     },
     "LunarLanderContinuous-v3": _LANDER,
-    "LunarLander-v3": _LANDER,
     "BipedalWalker-v3": {"n_envs": 32, "n_steps": 2048, "gamma": 0.999, "clip_range": 0.18, "normalize": True},
 }
 # Above any published score. Long episodes make evaluation slow, so it ends when even these could not lift the mean.
@@ -118,6 +117,47 @@ def main(contender: str, env_id: str, seed: int, target: float, cap: float, ours
     model.learn(10**8, callback=on_step)
 
 
+def main_of_rltools(env_id: str, seed: int, target: float, cap: float) -> None:
+    """Its SAC as it comes, with room for a long run. The first use of a task compiles it, which is reported apart."""
+    import gymnasium
+    import numpy as np
+    import rltools
+
+    def make() -> Any:
+        env = gymnasium.wrappers.RescaleAction(gymnasium.make(env_id), -1, 1)
+        env.reset(seed=seed)
+        return env
+
+    def play(episode: int) -> float:
+        (observation, _), total, over = judge.reset(seed=seed + 1000 + episode), 0.0, False
+        while not over:
+            observation, reward, *ends, _ = judge.step(np.float32(state.action(observation)))
+            total, over = total + reward, any(ends)
+        return total
+
+    started, judge = float(os.environ["STARTED"]), make()
+    name, limit = "".join(filter(str.isalnum, env_id)), judge.spec.max_episode_steps
+    before = time.time()
+    sac = rltools.SAC(make, enable_evaluation=False, interface_name=name, STEP_LIMIT=300_000, EPISODE_STEP_LIMIT=limit)
+    compiling = time.time() - before
+    started += compiling if compiling > 3 else 0
+    state, steps, chunk = sac.State(seed), 0, 500
+    while True:
+        for _ in range(chunk):
+            state.step()
+        steps, now = steps + chunk, time.time()
+        score, seconds = float(np.mean([play(episode) for episode in range(10)])), now - started
+        started, chunk = started + time.time() - now, max(chunk, steps // 15)
+        if score >= target or seconds >= cap:
+            outcome = {"seconds": round(seconds, 1), "reached": score >= target, "env_steps": steps}
+            print(json.dumps({**outcome, "last_return": round(score, 1), "compiling": round(compiling, 1)}))
+            return
+
+
 if __name__ == "__main__":
     name, env_name, *numbers, settings = sys.argv[1:]
-    main(name, env_name, int(numbers[0]), float(numbers[1]), float(numbers[2]), json.loads(settings))
+    race = (env_name, int(numbers[0]), float(numbers[1]), float(numbers[2]))
+    if name == "rltools-sac":
+        main_of_rltools(*race)
+    else:
+        main(name, *race, json.loads(settings))

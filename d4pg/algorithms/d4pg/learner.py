@@ -31,7 +31,10 @@ from d4pg.records import Report, Rollout
 _EDGE_WINDOW = 256  # updates between looks at the support's edges
 _LONGEST_HORIZON = 1e4  # which stands for a discount of 1
 _CLIPPING = 0.1  # the share of target mass beyond a given bound that earns a warning
-_IMITATION_WEIGHT, _IMITATION_UPDATES = 10.0, 1000  # at first, and over which it fades by a factor of e
+_IMITATION_WEIGHT = 10.0
+# Updates over which it fades by a factor of e. Logs show no other action than their own, so the critic needs longer.
+_CONTROLLERS_FADE, _LOGS_FADE = 1000, 4000
+_HASTE, _HASTE_FADE = 6.0, 400  # a new critic's logits have far to go, so its rate starts this many times higher again
 _RAMP_UPDATES = 500  # over which an actor that was held still comes to its full rate
 
 
@@ -113,7 +116,8 @@ class D4PG(Learner):
         return int(self._update.steps.numpy()) - self.pace.head_start if self.pace.head_start else math.inf
 
     def _imitation(self) -> float:
-        return math.exp(-max(0, self._since_settled()) / _IMITATION_UPDATES)
+        fade = _LOGS_FADE if self.settings.CONTROLLER is None else _CONTROLLERS_FADE
+        return math.exp(-max(0, self._since_settled()) / fade)
 
     def _schedule(self, progress: float) -> tuple[float, ...]:
         """The actor's and the critic's rates, and the weights of climbing and of imitating.
@@ -122,6 +126,8 @@ class D4PG(Learner):
         already is what it should start as, keeps still.
         """
         (actor_rate, critic_rate), since = self.rates(progress), self._since_settled()
+        if isinstance(self.support, FocusedSupport) and self.settings.START_FROM is None:
+            critic_rate *= 1 + _HASTE * math.exp(-int(self._update.steps.numpy()) / _HASTE_FADE)
         if self.settings.START_FROM is not None or self.settings.RESIDUAL is not None:
             actor_rate *= np.clip(since / _RAMP_UPDATES, 0, 1)
             return actor_rate, critic_rate, 1.0, _IMITATION_WEIGHT * self._imitation()
