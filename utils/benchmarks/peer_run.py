@@ -124,7 +124,7 @@ def main_of_rltools(env_id: str, seed: int, target: float, cap: float) -> None:
     import rltools
 
     def make() -> Any:
-        env = gymnasium.wrappers.RescaleAction(gymnasium.make(env_id), -1, 1)
+        env = gymnasium.wrappers.RescaleAction(gymnasium.make(env_id), np.float32(-1), np.float32(1))
         env.reset(seed=seed)
         return env
 

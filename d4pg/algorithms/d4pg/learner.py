@@ -36,6 +36,7 @@ _IMITATION_WEIGHT = 10.0
 _CONTROLLERS_FADE, _LOGS_FADE = 1000, 4000
 _HASTE, _HASTE_FADE = 6.0, 400  # a new critic's logits have far to go, so its rate starts this many times higher again
 _RAMP_UPDATES = 500  # over which an actor that was held still comes to its full rate
+_TRUST_UPDATES = 2000  # over which a correction comes to heed its critic, which has seen only a few episodes
 
 
 class D4PG(Learner):
@@ -130,7 +131,8 @@ class D4PG(Learner):
             critic_rate *= 1 + _HASTE * math.exp(-int(self._update.steps.numpy()) / _HASTE_FADE)
         if self.settings.START_FROM is not None or self.settings.RESIDUAL is not None:
             actor_rate *= np.clip(since / _RAMP_UPDATES, 0, 1)
-            return actor_rate, critic_rate, 1.0, _IMITATION_WEIGHT * self._imitation()
+            trust = 1.0 if self.settings.RESIDUAL is None else np.clip(since / _TRUST_UPDATES, 0, 1)
+            return actor_rate, critic_rate, trust, _IMITATION_WEIGHT * self._imitation()
         return actor_rate, critic_rate, float(since >= 0), _IMITATION_WEIGHT * self._imitation()
 
     def _fit_support(self) -> None:
