@@ -24,6 +24,9 @@ from d4pg.policy.network import Network
 from d4pg.policy.operations import softmax
 from d4pg.records import SET_UP_SECONDS, Collect, Describe, Episode, Report, Rollout, Work
 
+# For this long a controller is asked what it would do in the states that the policy reaches, as in DAgger.
+_ADVISED_UPDATES = 7500
+
 # Turns a rollout, and the network that acted (None in the warm-up), into what the learner takes.
 Packer = Callable[[Rollout, Network | None], object]
 
@@ -64,7 +67,7 @@ class Agent:
             return (yield from self._players[0].probe(self._rng, job.timed))
         if not self._is_set_up:
             yield from self._set_up()
-        if not job.warm_up and self._settings.RESIDUAL is None:
+        if job.updates > _ADVISED_UPDATES and self._settings.RESIDUAL is None:
             for player in self._players:
                 player.simulator.interface.controller = None  # it has had its say
         rollout, infos, steps, slots = yield from self._collect(job, network)

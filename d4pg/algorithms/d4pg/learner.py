@@ -31,12 +31,12 @@ from d4pg.records import Report, Rollout
 _EDGE_WINDOW = 256  # updates between looks at the support's edges
 _LONGEST_HORIZON = 1e4  # which stands for a discount of 1
 _CLIPPING = 0.1  # the share of target mass beyond a given bound that earns a warning
-_IMITATION_WEIGHT = 10.0
+_CLONING_WEIGHT, _KEEPING_WEIGHT = 50.0, 10.0  # of imitation: for a new actor, and for one that starts out right
 # Updates over which it fades by a factor of e. Logs show no other action than their own, so the critic needs longer.
 _CONTROLLERS_FADE, _LOGS_FADE = 1000, 4000
 _HASTE, _HASTE_FADE = 6.0, 400  # a new critic's logits have far to go, so its rate starts this many times higher again
 _RAMP_UPDATES = 500  # over which an actor that was held still comes to its full rate
-_TRUST_UPDATES = 2000  # over which a correction comes to heed its critic, which has seen only a few episodes
+_TRUST_UPDATES = 2000  # over which the actor comes to heed a critic that has seen only a few episodes
 
 
 class D4PG(Learner):
@@ -129,11 +129,11 @@ class D4PG(Learner):
         (actor_rate, critic_rate), since = self.rates(progress), self._since_settled()
         if isinstance(self.support, FocusedSupport) and self.settings.START_FROM is None:
             critic_rate *= 1 + _HASTE * math.exp(-int(self._update.steps.numpy()) / _HASTE_FADE)
-        if self.settings.START_FROM is not None or self.settings.RESIDUAL is not None:
-            actor_rate *= np.clip(since / _RAMP_UPDATES, 0, 1)
-            trust = 1.0 if self.settings.RESIDUAL is None else np.clip(since / _TRUST_UPDATES, 0, 1)
-            return actor_rate, critic_rate, trust, _IMITATION_WEIGHT * self._imitation()
-        return actor_rate, critic_rate, float(since >= 0), _IMITATION_WEIGHT * self._imitation()
+        s, trust = self.settings, np.clip(since / _TRUST_UPDATES, 0, 1)
+        if s.START_FROM is None and s.RESIDUAL is None:
+            return actor_rate, critic_rate, trust, _CLONING_WEIGHT * self._imitation()
+        actor_rate *= np.clip(since / _RAMP_UPDATES, 0, 1)
+        return actor_rate, critic_rate, 1.0 if s.RESIDUAL is None else trust, _KEEPING_WEIGHT * self._imitation()
 
     def _fit_support(self) -> None:
         overflow = (0.0, 0.0)
