@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+import threadpoolctl
 from hypothesis import settings
 
 from d4pg.learning import startup
@@ -11,6 +12,7 @@ settings.load_profile("seeded")
 
 def pytest_collection():
     startup.start(threads=1)  # before a test module imports TensorFlow with its default threads
+    threadpoolctl.threadpool_limits(1, "blas")  # as in a run: spare threads only spin
 
 
 @pytest.fixture(autouse=True)

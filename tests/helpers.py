@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -51,9 +52,16 @@ def cli(*words, **settings):
     return subprocess.run(command(*words, **settings), capture_output=True, text=True, env=ENVIRONMENT, timeout=240)
 
 
+def _heed_signals():
+    """The tests themselves may run under nohup, or in the background."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def start(*words, **settings):
     with open("log", "w") as log:
-        return subprocess.Popen(command(*words, **settings), stderr=log, env=ENVIRONMENT, start_new_session=True)
+        options = {"stderr": log, "env": ENVIRONMENT, "start_new_session": True, "preexec_fn": _heed_signals}
+        return subprocess.Popen(command(*words, **settings), **options)
 
 
 def python(code):

@@ -67,7 +67,7 @@ class Agent:
             return (yield from self._players[0].probe(self._rng, job.timed))
         if not self._is_set_up:
             yield from self._set_up()
-        if job.updates > _ADVISED_UPDATES and self._settings.RESIDUAL is None:
+        if job.updates > _ADVISED_UPDATES and not job.warm_up and self._settings.RESIDUAL is None:
             for player in self._players:
                 player.simulator.interface.controller = None  # it has had its say
         rollout, infos, steps, slots = yield from self._collect(job, network)

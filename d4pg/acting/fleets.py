@@ -79,7 +79,8 @@ class Vector:
         self._total_steps += int(step.taken.sum())
         ended = step.terminated | step.truncated | (step.taken & (self._steps == self._simulator.limit))
         self._fresh = ~step.taken | ended | ~was_finite
-        self._show(step.observations, step.infos, applied)
+        running = step.taken & ~(step.terminated | step.truncated)  # also where only we cut the episode
+        self._show(step.observations, step.infos, applied * running[:, None])
         after = self._successors(step, before, ended, applied)
         valid = step.taken & was_finite & self._is_finite(after) & (np.abs(step.rewards) < LARGEST_NUMBER)
         if valid.all():
@@ -102,12 +103,12 @@ class Vector:
         yield None
         return episodes
 
-    def _show(self, observations: object, infos: dict, applied: np.ndarray) -> None:
+    def _show(self, observations: object, infos: dict, last_action: np.ndarray) -> None:
         """Takes in what is to be acted on next."""
         seen = self._observer(observations, self.observations, self._fresh.shape)
         self._restart_stacks(seen, self._fresh)
         if self._actions.rate_limit is not None:
-            seen["last_action"] = applied * ~self._fresh[:, None]
+            seen["last_action"] = last_action
         if (masks := self._env.masks(infos)) is not None:
             empty = ~self._actions.allows_any(masks)
             if (stuck := empty & ~self._env.resetting).any():

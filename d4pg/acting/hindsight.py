@@ -74,8 +74,8 @@ class Hindsight:
         episode = Rollout.join([piece for piece, _ in pieces])
         infos = np.array([None, *(info for _, own in pieces for info in own)], object)[1:]
         achieved, desired = self._goal(episode.next_observations, _KEYS[0]), self._goal(episode.observations, _KEYS[1])
-        true_rewards = _for_each(goals.reward, achieved, desired, infos)
-        if not self._agrees(true_rewards, episode.rewards[:, 0]):
+        true_rewards, repeat = _for_each(goals.reward, achieved, desired, infos), self._task.wiring.action_repeat
+        if not self._agrees(np.clip(true_rewards * repeat, -self._limit, self._limit), episode.rewards[:, 0]):
             return None
         length = len(infos)
         steps = np.arange(length).repeat(_GOALS_PER_STEP)
@@ -92,8 +92,10 @@ class Hindsight:
         field, columns = self._places[_KEYS[1]]
         for observations in (imagined.observations, imagined.next_observations):
             observations[field][:, 0, columns] = wanted.reshape(len(steps), 1, -1)
+        if self._task.wiring.has_controller:
+            imagined.observations["suggestion"] = 0  # it was for the true goal
         # As a difference, so that whatever part of the reward does not depend on the goal stays.
-        gain = (rewards - true_rewards[steps]) * self._task.wiring.action_repeat
+        gain = (rewards - true_rewards[steps]) * repeat
         imagined.rewards[:, 0] = np.clip(imagined.rewards[:, 0] + gain, -self._limit, self._limit)
         imagined.terminated[:, 0] = reached | (episode.terminated[:, 0] & ~truly)[steps]
         imagined.valid[:, 0] = np.isfinite(imagined.rewards[:, 0])

@@ -38,6 +38,12 @@ class Goals(NamedTuple):
     terminated: Callable[..., object] | None
 
 
+def seed_global_generators(seed: int) -> None:
+    """Many simulators draw from them."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
 class AnyEnv:
     vector_size = 0
 
@@ -120,9 +126,7 @@ class AnyEnv:
         return (result[0], result[1]) if self._has_info(result) else (result, None)
 
     def _seeded_reset(self, seed: int) -> Any:
-        # Many simulators draw from the global generators.
-        random.seed(seed)
-        np.random.seed(seed)
+        seed_global_generators(seed)
         takes = parameters_of(self.env.reset)
         if "seed" not in takes:
             for name in ("set_random_seed", "seed"):

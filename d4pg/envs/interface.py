@@ -11,6 +11,8 @@ from d4pg.envs.adapter import parameters_of
 from d4pg.envs.task import Task
 from d4pg.errors import Refusal
 
+_NOT_QUITE_ZERO = 1e-30  # a blank suggestion means that the controller was not asked
+
 
 class Controller:
     """The user's own law, as a callable or a class of such."""
@@ -63,8 +65,11 @@ class Interface:
             seen["last_action"] = self._last_action
         if self.controller:
             self.suggestion = self.controller(observation if raw is None else raw, self.actions)
+            if mask is not None:  # which a controller is not shown
+                allowed = np.where(mask, self.suggestion, -1)
+                self.suggestion = self.actions.by_head(lambda head, own: head.greedy(own, False), allowed[None])[0]
             if self._suggests:
-                seen["suggestion"] = self.suggestion
+                seen["suggestion"] = self.suggestion if self.suggestion.any() else _NOT_QUITE_ZERO
         return seen
 
     def note(self, action: object) -> None:

@@ -100,8 +100,8 @@ def _trained_here(name: str, file: Path, run_dir: Path, has_mark: bool) -> bool:
         config = run_dir / "config.json"
         if json.loads(config.read_bytes())["ENV"] != name or file.resolve().is_relative_to(run_dir):
             return False
-        if naming.split(name)[0].endswith(".py"):
-            return True
+        if naming.split(name)[0].endswith(".py"):  # a sender could guess the path, but then both came at once
+            return not has_mark or abs(file.stat().st_ctime - config.stat().st_ctime) > _SAME_LAUNCH_SECONDS
         # A download gets a new change time, which its sender could not have put in an event file's name.
         launches = [int(path.name.split(".")[3]) for path in run_dir.glob("train/events.out.tfevents.*.d4pg")]
         return not has_mark and any(abs(config.stat().st_ctime - launch) < _SAME_LAUNCH_SECONDS for launch in launches)

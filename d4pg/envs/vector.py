@@ -7,7 +7,7 @@ import numpy as np
 
 from d4pg.envs import spaces
 from d4pg.envs.actions import Actions
-from d4pg.envs.adapter import AnyEnv
+from d4pg.envs.adapter import AnyEnv, seed_global_generators
 from d4pg.envs.wiring import Wiring
 from d4pg.errors import Refusal
 
@@ -44,12 +44,17 @@ class VectorEnv(AnyEnv):
         self._actions, self._rng = Actions(self.action_space, Wiring()), np.random.default_rng(0)
         self._resetting = np.zeros(self.vector_size, bool)
         self._masks: np.ndarray | None = None
-        self._has_mask_method = hasattr(env, "action_masks") or any(
-            hasattr(inner.unwrapped, "action_masks") for inner in getattr(env.unwrapped, "envs", ())[:1]
+        self._has_mask_method = hasattr(env, "action_masks") or (
+            bool(self._actions.choices)
+            and hasattr(getattr(env, "unwrapped", None), "call")
+            and all(env.unwrapped.call("has_wrapper_attr", "action_masks"))
         )
 
     def reset_all(self, seed: int | None) -> tuple[Any, dict]:
         self._resetting[:] = False
+        if seed is not None:
+            seed_global_generators(seed)
+            self._rng = np.random.default_rng(seed)
         return self.env.reset(seed=seed)
 
     def step_all(self, batches: list[np.ndarray]) -> VectorStep:
@@ -79,7 +84,8 @@ class VectorEnv(AnyEnv):
         if not self._actions.choices:
             return None
         if self._has_mask_method:
-            given = self.env.action_masks() if hasattr(self.env, "action_masks") else self.env.call("action_masks")
+            own = getattr(self.env, "action_masks", None)
+            given = own() if own else self.env.unwrapped.call("action_masks")
         elif (given := infos.get("action_mask")) is None:
             return None
         if isinstance(given, np.ndarray) and given.dtype != object:

@@ -14,13 +14,16 @@ _GAP_OF_A_PRIZE = 1e4  # a large gain as an episode terminates is how tasks pay 
 _GAP_WORTH_A_WARNING = 300.0  # a crash's penalty or a first contact force is often past the lesser gap
 _RECURRENCES = 5  # the episodes after which outliers of one size are believed
 _ALIKE = 10.0
+_RANGE_OF_A_CONSTANT_REWARD = 10.0  # a first success beyond its fence is clipped, and still stands out
 _FIRST_SAMPLES = 256  # until there are this many, the range is worked out afresh each time
 
 
 class Fence:
     """Follows the range of each column of its samples."""
 
-    def __init__(self) -> None:
+    def __init__(self, constants_range: float = np.inf) -> None:
+        """A column that has not varied yet counts as having this range, times its size or 1."""
+        self._constants_range = constants_range
         self._first: list[np.ndarray] | None = []
         self.low = self.high = np.zeros(0)
         self._seen: dict[tuple[int, bool], dict[int, float]] = {}  # for each column and side: episode to value
@@ -44,8 +47,12 @@ class Fence:
         return self._gaps(samples)
 
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        reach = np.where(self.high > self.low, _GAP * (self.high - self.low), np.inf)
+        reach = _GAP * self._ranges()
         return self.low - reach, self.high + reach
+
+    def _ranges(self) -> np.ndarray:
+        assumed = self._constants_range * np.maximum(np.abs(self.low), 1)
+        return np.where(self.high > self.low, self.high - self.low, assumed)
 
     def _take_in(self, samples: np.ndarray) -> None:
         """Widens the range, as often as that brings more samples within reach."""
@@ -60,7 +67,7 @@ class Fence:
                 return
 
     def _gaps(self, samples: np.ndarray) -> np.ndarray:
-        return (samples - np.clip(samples, self.low, self.high)) / np.maximum(self.high - self.low, 1e-300)
+        return (samples - np.clip(samples, self.low, self.high)) / self._ranges()
 
     def _recurs(self, column: int, value: float, above: bool, episode: int) -> bool:
         seen = self._seen.setdefault((column, above), {})
@@ -81,7 +88,7 @@ class Screen:
 
     def __init__(self, observer: Observer, name: str) -> None:
         self._observer, self._name = observer, name
-        self._fences = {field: Fence() for field in ("reward", *observer.vectors)}
+        self._fences = {"reward": Fence(_RANGE_OF_A_CONSTANT_REWARD)} | {field: Fence() for field in observer.vectors}
         self._steps = 0
         self._episodes: np.ndarray | int = 0
 

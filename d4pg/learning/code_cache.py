@@ -10,6 +10,7 @@ import os
 import platform
 import shutil
 import tempfile
+import threading
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ MOST_BYTES = 200_000_000
 _SUFFIX = ".d4pg-xla"
 _FLAGS = "TF_XLA_FLAGS"
 _scratch: list[tempfile.TemporaryDirectory] = []  # at most one, for the life of the process
+_scratch_in_use = threading.Lock()
 
 
 def folder() -> Path:
@@ -55,16 +57,17 @@ def reused(identity: bytes) -> Iterator[None]:
         return
     scratch = Path(_scratch[0].name)
     path = folder() / (hashlib.sha256(identity + _machine().encode()).hexdigest()[:32] + _SUFFIX)
-    _empty(scratch)
-    try:
-        found = _unpack(path, scratch)
-        yield
-        if not found:
-            with contextlib.suppress(OSError):
-                _pack(scratch, path)
-                _prune(path.parent)
-    finally:
+    with _scratch_in_use:
         _empty(scratch)
+        found = _unpack(path, scratch)
+        try:
+            yield
+            if not found:
+                with contextlib.suppress(OSError):
+                    _pack(scratch, path)
+                    _prune(path.parent)
+        finally:
+            _empty(scratch)
 
 
 def _machine() -> str:

@@ -71,6 +71,11 @@ def make_plan(given: Json) -> Plan:
     if checkpoint is not None:
         with checkpoint.archive.reading():
             stored, start = _decoded(checkpoint.header.settings), None
+        if given.get("START_FROM") and not stored.get("START_FROM"):
+            raise Refusal(
+                f"START_FROM begins a new run, but RESUME would continue {run_dir}, which began from nothing. "
+                "Give a new RUN_DIR, or remove one of them."
+            )
         inherited = _inherited(stored, checkpoint.header.given, given, env_name)
     elif start is not None:
         inherited = _of_the_policy(start, given)

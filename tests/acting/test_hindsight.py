@@ -42,3 +42,14 @@ def test_a_sparse_goal_is_learnt():
     rig = reaching({"DISCOUNT_RATE": 0.9, "BATCH_SIZE": 64, "REPLAY_MEM_SIZE": 50_000})
     rig.train(45)
     assert rig.mean_return() > -6  # chance gives about -12
+
+
+@pytest.mark.parametrize("settings", [{"ACTION_REPEAT": 2}, {"REWARD_CLIP": 0.5}])
+def test_it_stays_on_where_we_change_the_reward_ourselves(settings):
+    assert reaching(settings).collect(24, warm_up=True).hindsight is not None
+
+
+def test_a_controllers_action_is_not_imitated_for_another_goal():
+    report = reaching({"CONTROLLER": lambda seen: seen["desired_goal"] - seen["achieved_goal"]}).collect(24, True)
+    assert report.experience["observations"]["suggestion"].all()
+    assert not report.hindsight["observations"]["suggestion"].any()

@@ -1,5 +1,7 @@
+import gymnasium
 import numpy as np
 import pytest
+import simulators
 from helpers import Rig, quick, raw_rollouts, rows
 
 import d4pg
@@ -54,3 +56,30 @@ def test_every_command_works_on_a_vector(capsys):
     assert main(["play", "RUN_DIR=run"]) == 0
     said = capsys.readouterr().out
     assert "3 environments" in said and "10 steps" in said
+
+
+def wrapped_masks():
+    def make():
+        return gymnasium.Wrapper(simulators.Masked())
+
+    return gymnasium.wrappers.vector.RecordEpisodeStatistics(gymnasium.vector.SyncVectorEnv([make] * 2))
+
+
+def test_masks_are_found_through_wrappers():
+    assert Rig(**quick(ENV=wrapped_masks)).collect(60, warm_up=True).steps > 50
+
+
+def test_a_cut_that_resets_no_plant_keeps_the_rate_limit():
+    settings = vector("SameStep", kind="Tracking", length=1000) | {"MAX_EP_LENGTH": 5, "MAX_ACTION_CHANGE": 0.1}
+    rollout = Rig(packer=raw_rollouts, **settings).collect(150, warm_up=True).experience
+    last = rollout.observations["last_action"]
+    assert rollout.ended.sum() == 30 and 0 < np.abs(np.diff(last, axis=0)).max() <= 0.1 + 1e-6
+
+
+def test_a_seed_reaches_the_global_generators():
+    draws = []
+    for _ in range(2):
+        np.random.seed()
+        Rig(**vector("SameStep")).collect(3, warm_up=True)
+        draws.append(np.random.random())
+    assert draws[0] == draws[1]

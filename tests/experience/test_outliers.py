@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from helpers import Rig, quick
+from helpers import Rig, quick, rollout_of
 
-from d4pg.experience.outliers import Fence
+from d4pg.experience.outliers import Fence, Screen
 
 
 def outliers_in(values, episodes=None, prizes=()):
@@ -27,8 +27,11 @@ def test_what_recurs_in_other_episodes_is_believed():
 
 def test_a_first_success_is_no_outlier():
     assert outliers_in([1000], prizes=[0]) == [False]
+
+
+def test_a_features_first_movement_is_no_outlier():
     fence = Fence()
-    for value in (0.0, 1e6):  # a sparse reward has no range before it
+    for value in (0.0, 1e6):  # a feature that has not moved yet may have any unit
         assert not fence(np.full((300, 1), value), np.zeros(300, int), np.zeros(300, bool)).any()
 
 
@@ -53,3 +56,10 @@ def test_learning_goes_on_after_a_glitch(algo, calls, glitch):
     rig.train(calls)
     rig.settings.ENV_KWARGS["at"] = []
     assert rig.mean_return() > -1.5
+
+
+@pytest.mark.parametrize(("usual", "rare", "kept"), [(1, -1e9, -299), (0, 100, 100), (0, 1e6, 300)])
+def test_a_reward_that_never_varied_has_a_fence_too(usual, rare, kept):
+    rollout = rollout_of([usual] * 700 + [rare])
+    _, warnings = Screen(Rig(**quick()).task.observer, "agent")(rollout)
+    assert rollout.rewards[-1, 0] == kept and bool(warnings) == (kept != rare)

@@ -95,3 +95,20 @@ def test_a_rate_limit_is_never_broken_and_is_learnt_with(algo, calls):
     rig = Rig(**quick(algo, ENV=Limited, MAX_ACTION_CHANGE=0.25, DISCOUNT_RATE=0.8))
     rig.train(calls)
     assert rig.mean_return() > -1.5
+
+
+def test_a_controller_at_rest_is_imitated_too():
+    rig = Rig(**quick(CONTROLLER=lambda seen: [0.0]))
+    rig.feed(50, warm_up=True)
+    assert rig.learner.source.draw(1, 1, 0.9, 1, np.random.default_rng(0)).batches["guided"].all()
+
+
+def test_a_controller_takes_no_masked_action():
+    assert Rig(**quick(ENV="simulators:Masked", CONTROLLER=lambda seen: 3)).collect(100, warm_up=True).steps == 100
+
+
+def test_resume_does_not_turn_a_head_start_into_more_training_of_its_source():
+    settings = quick("PPO", LAUNCHER="inline", MAX_ENV_STEPS=100)
+    source = d4pg.train(**settings).run_dir
+    with pytest.raises(d4pg.Refusal, match="START_FROM begins a new run"):
+        d4pg.train(**settings, START_FROM=source, RESUME=True)

@@ -7,9 +7,7 @@ python -m utils.benchmarks suite --report
 import argparse
 import itertools
 import shutil
-import statistics
 import tempfile
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +16,7 @@ from d4pg.files import Json
 from d4pg.runs.folder import read_json
 from utils.benchmarks import measuring
 from utils.benchmarks.cases import CASES, GROUPS
+from utils.benchmarks.suite_report import report
 
 _KEPT = ("mean", "action_change", "terminated", "success_rate")
 
@@ -32,7 +31,9 @@ def run(name: str, seed: int, changes: Json, keep: Path | None) -> Json:
         settings |= case.prepare(Path(scratch), seed) if case.prepare else {}
         result = measuring.train(run_dir, **settings, RANDOM_SEED=seed)
         if keep:
-            shutil.copytree(run_dir, keep / f"{name}_{seed}", ignore=shutil.ignore_patterns("checkpoints"))
+            shutil.copytree(
+                run_dir, keep / f"{name}_{seed}", ignore=shutil.ignore_patterns("checkpoints"), dirs_exist_ok=True
+            )
         arguments = [f"{key}={settings[key]}" for key in ("ENV", "CONTROLLER") if key in settings]
         arguments += ["--against", case.yardstick] if isinstance(case.yardstick, str) else []
         scores = measuring.evaluate(run_dir / "policies" / "last.npz", case.episodes, *arguments, "NUM_AGENTS=1")
@@ -47,28 +48,6 @@ def run(name: str, seed: int, changes: Json, keep: Path | None) -> Json:
 
 def _rounded(scores: Json) -> Json:
     return {key: float(f"{scores[key]:.4g}") for key in _KEPT if scores.get(key) is not None}
-
-
-def report(path: Path) -> None:
-    groups = defaultdict(list)
-    for record in sorted(measuring.read_results(path), key=lambda own: (list(CASES).index(own["case"]), own["seed"])):
-        groups[str(record["changes"] or ""), record["case"]].append(record)
-    print("| Case | Changes | Steps | Return, by seed | Cost ratio | Action change ratio | Discount |")
-    print("| --- " * 7 + "|")
-    ratios: dict[str, dict[str, float]] = defaultdict(dict)
-    for (changes, name), records in groups.items():
-        cells = [", ".join(f"{record['mean']:.4g}" for record in records), "", ""]
-        for index, key in enumerate(("mean", "action_change") if "yardstick" in records[0] else (), 1):
-            shares = [record[key] / record["yardstick"][key] for record in records]
-            cells[index] = f"**{statistics.median(shares):.2f}** ({', '.join(f'{share:.2f}' for share in shares)})"
-            if key == "mean" and name in GROUPS["linear"] | GROUPS["plants"]:
-                ratios[changes][name] = statistics.median(shares)
-        discounts = ", ".join(f"{record['discount']:.2f}" for record in records)
-        print(f"| {name} | {changes} | {records[0]['curve'][-1][0]:,} | {' | '.join(cells)} | {discounts} |")
-    for changes, own in ratios.items():
-        worst = max(own, key=own.__getitem__)
-        mean = statistics.geometric_mean(own.values())
-        print(f"\n{changes or 'Defaults'}: {mean:.2f} over {len(own)} plants. The worst is {worst}, {own[worst]:.2f}.")
 
 
 def main() -> None:
