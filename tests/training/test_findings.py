@@ -19,7 +19,7 @@ ROUGH = {"SMOOTHNESS": 0, "DISCOUNT_RATE": 0.5}
         ("no_progress", {"ENV": "simulators:Constant", "MAX_ENV_STEPS": 1000}),
         ("ends_early", {"ENV": "simulators:Tripping", "DISCOUNT_RATE": 0.95}),
         ("chatter", {"ENV": "simulators:Flipping", **ROUGH}),
-        ("saturation", {"ENV": "simulators:Unreachable", "ALGO": "PPO", "ROLLOUT_STEPS": 128}),
+        ("saturation", {"ENV": "simulators:Unreachable", "ALGO": "PPO", "ROLLOUT_STEPS": 64, "MAX_ENV_STEPS": 8000}),
         ("outliers", {"ENV": "simulators:Glitch", "ENV_KWARGS": {"at": [700], "reward": -1e6}}),
         ("below_controller", {"CONTROLLER": "numpy:array", "MAX_ENV_STEPS": 1000}),
         ("overestimation", {"ENV": "simulators:Constant", "EVAL_ENV_KWARGS": {"gain": -5}, **ROUGH}),

@@ -37,7 +37,7 @@ def test_the_horizon_suits_the_delay_the_wait_for_a_reward_and_the_episode():
 
 
 def test_a_quick_plant_gets_a_short_horizon_which_is_stored_and_a_given_one_is_obeyed():
-    settings = quick(ENV="simulators:Lag", ENV_KWARGS={"length": 40}, LAUNCHER="inline", REPRODUCIBLE=True)
+    settings = quick(ENV_KWARGS={"length": 40}, LAUNCHER="inline", REPRODUCIBLE=True)
     found = d4pg.train(**settings, MAX_ENV_STEPS=6000, RUN_DIR="run")
     assert found.discount < 0.92 and read_json("run/config.json")["DISCOUNT_RATE"] == found.discount
     assert d4pg.train(**settings, MAX_ENV_STEPS=6100, RUN_DIR="run", RESUME=True).discount == found.discount
