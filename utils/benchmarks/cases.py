@@ -27,7 +27,7 @@ def _own(file: str, name: str) -> str:
 
 
 def _nominal_policy(folder: Path, seed: int) -> Json:
-    measuring.train(folder / "nominal", ENV=_REACTOR, MAX_ENV_STEPS=10_000, EVAL_EVERY=10_000, RANDOM_SEED=seed)
+    measuring.train(folder / "nominal", ENV=_REACTOR, MAX_ENV_STEPS=15_000, EVAL_EVERY=15_000, RANDOM_SEED=seed)
     return {"START_FROM": str(folder / "nominal")}
 
 
