@@ -81,6 +81,8 @@ class Hindsight:
         steps = np.arange(length).repeat(_GOALS_PER_STEP)
         wanted = achieved[self._rng.integers(steps, length)]
         rewards = _for_each(goals.reward, achieved[steps], wanted, infos[steps])
+        if length > 1 and not np.ptp(rewards):  # it moved nothing, so it would only teach keeping away
+            return None
         if goals.terminated:
             truly = _for_each(goals.terminated, achieved, desired, infos) > 0
             reached = _for_each(goals.terminated, achieved[steps], wanted, infos[steps]) > 0

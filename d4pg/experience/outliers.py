@@ -15,6 +15,7 @@ _GAP_WORTH_A_WARNING = 300.0  # a crash's penalty or a first contact force is of
 _RECURRENCES = 5  # the episodes after which outliers of one size are believed
 _ALIKE = 10.0
 _RANGE_OF_A_CONSTANT_REWARD = 10.0  # a first success beyond its fence is clipped, and still stands out
+_DUST = 1e-9  # what is at rest varies by less, from a solver's rounding alone
 _FIRST_SAMPLES = 256  # until there are this many, the range is worked out afresh each time
 
 
@@ -52,7 +53,7 @@ class Fence:
 
     def _ranges(self) -> np.ndarray:
         assumed = self._constants_range * np.maximum(np.abs(self.low), 1)
-        return np.where(self.high > self.low, self.high - self.low, assumed)
+        return np.where(self.high > self.low + _DUST, self.high - self.low, assumed)
 
     def _take_in(self, samples: np.ndarray) -> None:
         """Widens the range, as often as that brings more samples within reach."""

@@ -29,10 +29,12 @@ def test_a_first_success_is_no_outlier():
     assert outliers_in([1000], prizes=[0]) == [False]
 
 
-def test_a_features_first_movement_is_no_outlier():
+@pytest.mark.parametrize("rounding", [0, 1e-15])
+def test_a_features_first_movement_is_no_outlier(rounding):
     fence = Fence()
     for value in (0.0, 1e6):  # a feature that has not moved yet may have any unit
-        assert not fence(np.full((300, 1), value), np.zeros(300, int), np.zeros(300, bool)).any()
+        samples = value + np.linspace(-rounding, rounding, 300)[:, None]
+        assert not fence(samples, np.zeros(300, int), np.zeros(300, bool)).any()
 
 
 @pytest.mark.parametrize(

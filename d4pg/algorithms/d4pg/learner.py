@@ -39,6 +39,15 @@ _RAMP_UPDATES = 500  # over which an actor that was held still comes to its full
 _TRUST_UPDATES = 2000  # over which the actor comes to heed a critic that has seen only a few episodes
 
 
+def _falls_short(rewards: np.ndarray, discounts: np.ndarray, centre: float) -> np.ndarray:
+    """The rows that show how fine the atoms must be. `rewards` are less the best.
+
+    Where a sparse reward is at its best, the value is the centre itself, and would draw the atoms in without end.
+    """
+    short = rewards < -1e-6 * abs(centre)
+    return short | ~(short & (discounts > 0)).any()
+
+
 class D4PG(Learner):
     replay: Replay
 
@@ -108,7 +117,7 @@ class D4PG(Learner):
         errors, sums, values = (part.numpy() for part in self.run_updates(batches, self.normalisers(), numbers))
         metrics = dict(zip(METRICS, sums / count, strict=True)) | {"value/q": centre + float(values.mean())}
         if np.isfinite(sums).all():
-            self.support.refine(values, count)
+            self.support.refine(values[_falls_short(rewards[count - 1], discounts[count - 1], centre)], count)
             self._update.actor_optimiser.maintain()
             self._update.critic_optimiser.maintain()
         return np.maximum(errors[:count], 0), metrics
