@@ -8,6 +8,7 @@ python -m utils.benchmarks peers --report                       the table, and t
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -47,16 +48,17 @@ import tensorflow
 os._exit(0)"""
 
 
-def run_ours(env: str, seed: int, target: float, **settings: object) -> dict:
-    """Timed from outside until the score is in eval.csv."""
+def run_ours(env: str, seed: int, target: float, cap: float = math.inf, **settings: object) -> dict:
+    """Timed from outside until the score is in eval.csv. MAX_SECONDS would change the schedules, so `cap` is apart."""
     with tempfile.TemporaryDirectory() as scratch:
         run_dir, started = Path(scratch, "run"), time.monotonic()
         process = measuring.start_training(run_dir, ENV=env, RANDOM_SEED=seed, TARGET_RETURN=target, **settings)
         while True:
             time.sleep(0.1)
             over, rows = process.poll() is not None, measuring.evaluations(run_dir)
-            if (good := [row for row in rows if row["mean_return"] >= target]) or over:
-                seconds = round(time.monotonic() - started, 1)
+            seconds = round(time.monotonic() - started, 1)
+            if (good := [row for row in rows if row["mean_return"] >= target]) or over or seconds >= cap:
+                process.terminate()
                 process.wait()
                 return {"seconds": seconds, "reached": bool(good), "env_steps": (good or rows[-1:])[0]["env_steps"]}
 

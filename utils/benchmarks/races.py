@@ -8,6 +8,7 @@ import sys
 from utils.benchmarks import measuring, peers, tasks
 
 RESULTS = measuring.RESULTS / "races.jsonl"
+CAP_SECONDS = 75
 RACES = {
     "cartpole": ("CartPole-v1", 475, ("D4PG", "PPO")),
     "acrobot": ("Acrobot-v1", -90, ("D4PG", "PPO")),
@@ -21,5 +22,5 @@ if __name__ == "__main__":
         env, target, algos = RACES[name]
         for seed in range(3):
             for algo in (algo for algo in algos if (name, algo, seed) not in done):
-                outcome = peers.run_ours(env, seed, target, ALGO=algo)
+                outcome = peers.run_ours(env, seed, target, CAP_SECONDS, ALGO=algo)
                 measuring.append_result(RESULTS, {"race": name, "algo": algo, "seed": seed, **outcome})
