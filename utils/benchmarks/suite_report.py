@@ -53,7 +53,7 @@ def report(path: Path) -> None:
     everything = sorted(measuring.read_results(path), key=lambda run: run["seed"])
     for changes in dict.fromkeys(str(run["changes"]) for run in everything):
         runs = {(run["case"], run["seed"]): run for run in everything if str(run["changes"]) == changes}
-        costs = {}
+        costs: dict[str, float] = {}
         for group, cases in GROUPS.items():
             columns = _COLUMNS.get(group, _RETURN)
             print(f"\n{group}, with {changes}\n\n| Case | Steps | {' | '.join(columns)} |")
