@@ -2,15 +2,13 @@
 
 import abc
 import dataclasses
-import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.ops import uid
 
 from d4pg.acting.exploration import between
 from d4pg.config.settings import Settings
@@ -20,34 +18,12 @@ from d4pg.experience.limiter import Pace
 from d4pg.experience.replay import Replay
 from d4pg.experience.statistics import CLIP, Moments, Statistics
 from d4pg.files import Arrays, Json
-from d4pg.learning import code_cache, startup
+from d4pg.learning import startup
 from d4pg.policy.network import Network, Normaliser
 from d4pg.policy.stored import StoredPolicy
 from d4pg.records import Report, Rollout
 
 _LEAST_INHERITED_STEPS = 20_000
-_ROUND_COUNT = 50_000
-
-
-def compiled(function: Callable[..., object], task: Task) -> Any:
-    jit = startup.suits_xla(bool(task.observer.cameras))
-    traced = tf.function(function, jit_compile=jit, autograph=False)
-    first = jit and not startup.gpu()
-
-    def call(*arguments: object) -> object:
-        nonlocal first
-        if not first:
-            return traced(*arguments)
-        first = False
-        # TensorFlow names functions by a count of all tensors so far, and the cache knows them by name.
-        while uid() % _ROUND_COUNT:
-            pass
-        graph = traced.get_concrete_function(*arguments).graph.as_graph_def().SerializeToString(deterministic=True)
-        threads = tf.config.threading.get_intra_op_parallelism_threads()
-        with code_cache.reused(graph + f"{tf.version.VERSION} {tf.version.GIT_VERSION} {threads}".encode()):
-            return traced(*arguments)
-
-    return functools.update_wrapper(call, traced, (), ())
 
 
 class Learner(abc.ABC):

@@ -73,6 +73,7 @@ def train(*, on_evaluation: Callable[[Row], object] | None = None, **settings: A
     try:
         return launch(settings, time.monotonic(), on_evaluation)
     finally:
+        gc.unfreeze()  # loading TensorFlow froze this run's objects too
         gc.collect()  # a learner and its compiled functions refer to each other
 
 

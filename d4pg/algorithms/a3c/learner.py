@@ -11,8 +11,8 @@ from d4pg.config.settings import Settings
 from d4pg.envs.task import Task
 from d4pg.experience.limiter import Pace
 from d4pg.experience.replay import fields_of
+from d4pg.learning.compiling import compiled
 from d4pg.learning.heads import Distribution
-from d4pg.learning.learner import compiled
 from d4pg.learning.operations import TENSORFLOW
 from d4pg.learning.stochastic import Forward, Function, StochasticLearner, masked_mean
 from d4pg.policy.graph import Graph

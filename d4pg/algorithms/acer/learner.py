@@ -10,7 +10,7 @@ from d4pg.envs.task import Task
 from d4pg.experience.frames import Framed
 from d4pg.experience.limiter import Pace
 from d4pg.experience.replay import Replay, fields_of
-from d4pg.learning.learner import compiled
+from d4pg.learning.compiling import compiled
 from d4pg.learning.optimiser import move_towards
 from d4pg.learning.stochastic import ActorCritic, StochasticLearner, masked_mean
 from d4pg.policy.stored import StoredPolicy

@@ -23,7 +23,8 @@ from d4pg.experience.nstep import NStepPacker
 from d4pg.experience.replay import Replay
 from d4pg.experience.statistics import RunningReturns, Span, Statistics
 from d4pg.files import Arrays, Json
-from d4pg.learning.learner import Learner, compiled
+from d4pg.learning.compiling import compiled
+from d4pg.learning.learner import Learner
 from d4pg.policy.network import Network
 from d4pg.policy.stored import StoredPolicy
 from d4pg.records import Report, Rollout
