@@ -77,7 +77,8 @@ class Agent:
         if limit := self._settings.REWARD_CLIP:
             np.clip(rollout.rewards, -limit, limit, out=rollout.rewards)
         usual, outliers = self._screen(rollout)
-        statistics = Statistics.of(rollout, self._running_returns(rollout, job.discount), usual)
+        believed = self._screen.believed(rollout)
+        statistics = Statistics.of(believed, self._running_returns(believed, job.discount), usual)
         imagined = None
         if self._hindsight:
             imagined, more = yield from self._hindsight(rollout, infos, self._players[0].simulator.env.goals)

@@ -46,10 +46,11 @@ def read_demonstrations(settings: Settings, task: Task) -> Rollout:
         raise Refusal("DEMONSTRATIONS hold no step that has a successor. Give episodes of two rows or more.")
     if limit := settings.REWARD_CLIP:
         np.clip(rollout.rewards, -limit, limit, out=rollout.rewards)
-    for text in Screen(task.observer, "DEMONSTRATIONS")(rollout)[1]:
+    screen = Screen(task.observer, "DEMONSTRATIONS")
+    for text in screen(rollout)[1]:
         warn(text)
     say(f"Read {rollout.valid.sum():,} steps of demonstration, in {log.first.sum():,} episodes")
-    return rollout
+    return screen.believed(rollout)
 
 
 def _refuse_too_many(rows: int, task: Task) -> None:

@@ -4,6 +4,8 @@ An outlier stands apart: between it and all that came before lies a gap of many 
 that runs away, step by step, has none.
 """
 
+import dataclasses
+
 import numpy as np
 
 from d4pg.envs.observations import Observer
@@ -115,6 +117,14 @@ class Screen:
                     following = rollout.next_observations[field]
                     following[valid] = np.clip(following[valid], *fence.limits())
         return usual, warnings
+
+    def believed(self, screened: Rollout) -> Rollout:
+        """For statistics, which never forget. A first gain over a constant reward stays: it alone shows the scale."""
+        fence = self._fences["reward"]
+        if not len(fence.low):
+            return screened
+        low, high = float(fence.low[0]), float(fence.high[0])
+        return dataclasses.replace(screened, rewards=screened.rewards.clip(low, high if high > low + _DUST else None))
 
     def _warning(self, field: str, step: int, column: int, value: float) -> str:
         fence, what = self._fences[field], "the reward"

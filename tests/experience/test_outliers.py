@@ -39,13 +39,17 @@ def test_a_features_first_movement_is_no_outlier(rounding):
 
 @pytest.mark.parametrize(
     ("glitch", "words"),
-    [({"reward": -1e9}, "step 35: the reward is -1e+09"), ({"observation": 1e6}, "(feature 0) is 1e+06")],
+    [
+        ({"reward": -1e9}, "step 35: the reward is -1e+09"),
+        ({"reward": 1e4}, "step 35: the reward is 1e+04"),
+        ({"observation": 1e6}, "(feature 0) is 1e+06"),
+    ],
 )
 def test_a_glitch_is_named_and_kept_out_of_the_statistics(glitch, words):
     report = Rig(**quick(ENV="simulators:Glitch", ENV_KWARGS={"at": [35], **glitch})).collect(300, warm_up=True)
     (warning,) = report.outliers
     assert words in warning
-    assert report.statistics.reward_span.lowest > -60
+    assert -1.8 <= report.statistics.reward_span.lowest < report.statistics.reward_span.highest <= 0
     assert report.statistics.observations["vector"].normaliser().scale[0] == pytest.approx(1 / 0.46, rel=0.15)
 
 
@@ -60,8 +64,12 @@ def test_learning_goes_on_after_a_glitch(algo, calls, glitch):
     assert rig.mean_return() > -1.5
 
 
-@pytest.mark.parametrize(("usual", "rare", "kept"), [(1, -1e9, -299), (0, 100, 100), (0, 1e6, 300)])
-def test_a_reward_that_never_varied_has_a_fence_too(usual, rare, kept):
+@pytest.mark.parametrize(
+    ("usual", "rare", "kept", "counted"), [(1, -1e9, -299, 1), (0, 100, 100, 100), (0, 1e6, 300, 300)]
+)
+def test_a_reward_that_never_varied_has_a_fence_too(usual, rare, kept, counted):
     rollout = rollout_of([usual] * 700 + [rare])
-    _, warnings = Screen(Rig(**quick()).task.observer, "agent")(rollout)
+    screen = Screen(Rig(**quick()).task.observer, "agent")
+    _, warnings = screen(rollout)
+    assert screen.believed(rollout).rewards[-1, 0] == counted
     assert rollout.rewards[-1, 0] == kept and bool(warnings) == (kept != rare)
