@@ -203,8 +203,8 @@ class train_params:
 
     # --- D4PG ---
 
-    # What a change of action costs the actor, in no unit of the task's. 0: nothing.
-    # SMOOTHNESS = 4.0
+    # What a change of action costs the actor, in no unit of the task's. None: found, from 1 to 16.
+    # SMOOTHNESS = None
 
     # The replay ratio. None: 4, or down to 1 for a simulator that would leave the learner idle.
     # ENV_STEPS_PER_UPDATE = None

@@ -5,15 +5,13 @@ import time
 import numpy as np
 
 from d4pg.acting.episodes import Player, drain
-from d4pg.acting.response import measure_response
+from d4pg.acting.response import measure_response, reversal_share
 from d4pg.envs.actions import Actions
 from d4pg.envs.observations import Observer
 from d4pg.envs.source import EnvSource
 from d4pg.envs.wiring import Wiring
 from d4pg.policy.network import Network
 from d4pg.records import SET_UP_SECONDS, Describe, Evaluate, Nudge, Scores, Trace, Work
-
-_REVERSAL = 0.2  # in half ranges, there and back
 
 
 class Evaluator:
@@ -112,11 +110,8 @@ def _scales(network: Network | None, observer: Observer) -> np.ndarray | float:
 def _measure(player: Player, applied: np.ndarray, rewards: np.ndarray, features: np.ndarray) -> None:
     episode, actions = player.episode, player.simulator.actions
     episode.action_change, episode.saturated = actions.calmness(applied)
-    moves = np.diff(applied[:, actions.is_continuous], axis=0)
-    if moves[1:].size and features.size:
-        # A policy that follows a jumpy set-point is not chattering.
-        large = np.abs(moves) > np.abs(np.diff(features, axis=0)).max(1, keepdims=True, initial=_REVERSAL)
-        episode.reversals = float((large[1:] & large[:-1] & (moves[1:] * moves[:-1] < 0)).mean(0).max())
+    if actions.is_continuous.any() and features.size:
+        episode.reversals = reversal_share(applied[:, actions.is_continuous], features)
     episode.highest_reward = float(rewards.max())
     at_once = len(rewards) == 1 < (player.simulator.env.limit or 0)
     failed = not episode.info.get("is_success", not (rewards[-1] < rewards.mean() or at_once))

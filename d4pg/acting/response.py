@@ -10,6 +10,7 @@ from d4pg.records import Nudge, Work
 
 _SIZE = 0.2  # of the disturbance, in half ranges
 _LATEST_START = 20
+_REVERSAL = 0.2  # in half ranges, there and back
 _NOTICEABLE = 0.05  # of the range of an episode's rewards
 
 
@@ -18,6 +19,7 @@ class Response(NamedTuple):
     wait: int  # the steps until the reward first moves
     time_limit: int | None  # if it was met
     mean_reward: float
+    reversals: float = 0.0  # in the undisturbed episode
 
 
 def measure_response(player: Player, network: Network, job: Nudge) -> Work:
@@ -25,10 +27,10 @@ def measure_response(player: Player, network: Network, job: Nudge) -> Work:
     responses = []
     for seed in job.seeds:
         rng = np.random.default_rng(seed)
-        plain = yield from _play(player, network, seed, _LATEST_START + job.steps, None, rng)
+        plain, applied = yield from _play(player, network, seed, _LATEST_START + job.steps, None, rng)
         ending, length = player.episode.ending, player.episode.steps
         at = int(rng.integers(max(1, min(_LATEST_START, len(plain) // 3))))
-        nudged = yield from _play(player, network, seed, at + job.steps, at, rng)
+        nudged, _ = yield from _play(player, network, seed, at + job.steps, at, rng)
         shared = min(len(plain), len(nudged))
         # Row i + 1 is what step i led to, so up to row `at` the two must agree.
         if shared > at + 1 and np.allclose(plain[: at + 1], nudged[: at + 1], atol=1e-4):
@@ -37,15 +39,26 @@ def measure_response(player: Player, network: Network, job: Nudge) -> Work:
             delay = max(_mean_age(np.linalg.norm(gaps[:, :-1], axis=1)), _mean_age(np.square(gaps[:, -1])))
             wait = _wait(plain[1:, -1], ending == "terminated")
             limit = length if ending == "time_limit" else None
-            responses.append(Response(delay, wait, limit, float(plain[1:, -1].mean())))
+            reversals = reversal_share(applied[:, player.simulator.actions.is_continuous], plain[:-1, :-1])
+            responses.append(Response(delay, wait, limit, float(plain[1:, -1].mean()), reversals))
     return responses
 
 
+def reversal_share(actions: np.ndarray, features: np.ndarray) -> float:
+    """The share of steps at which the worst actuator swings there and back. `features` are in standard deviations."""
+    moves = np.diff(actions, axis=0)
+    if not (moves[1:].size and features.size):
+        return 0.0
+    # A policy that follows a jumpy set-point is not chattering.
+    large = np.abs(moves) > np.abs(np.diff(features, axis=0)).max(1, keepdims=True, initial=_REVERSAL)
+    return float((large[1:] & large[:-1] & (moves[1:] * moves[:-1] < 0)).mean(0).max())
+
+
 def _play(player: Player, network: Network, seed: int, steps: int, at: int | None, rng: np.random.Generator) -> Work:
-    """Returns a row for the start and for each step: the normalised observation, and the reward."""
+    """Returns a row for the start and for each step: the normalised observation and the reward. Then the actions."""
     actions, memory = player.simulator.actions, network.blank_memory(1)
     seen = (yield from player.reset(seed))[None]
-    rows = [np.append(_state(network, seen), 0)]
+    rows, taken = [np.append(_state(network, seen), 0)], []
     while len(rows) <= steps and not player.episode.ending:
         chosen, memory = network.act(seen, memory)
         if len(rows) - 1 == at:
@@ -53,11 +66,13 @@ def _play(player: Player, network: Network, seed: int, steps: int, at: int | Non
             others = np.where(actions.allowed(seen), rng.random(chosen.shape) - chosen, -2)
             other = actions.by_head(lambda head, own: head.greedy(own, False), others)
             chosen = np.where(actions.is_continuous, chosen + inwards, other).astype(np.float32)
-        if step := player.step(actions.to_simulator(actions.applied(chosen, seen))[0]):
+        applied = actions.applied(chosen, seen)
+        if step := player.step(actions.to_simulator(applied)[0]):
+            taken.append(applied[0])
             seen = step.observation[None]
             rows.append(np.append(_state(network, seen), step.reward))
         yield None
-    return np.array(rows, np.float32)
+    return np.array(rows, np.float32), np.array(taken)
 
 
 def _state(network: Network, seen: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from d4pg.config import fields
 from d4pg.config.fields import MOST_UNITS, setting
 
 DEFAULT_DISCOUNT = 0.99
+USUAL_SMOOTHNESS = 4.0
 IN_RUN_DIR = "<run>"  # the default of paths for which None means "write nothing"
 
 ALGOS = ("D4PG", "PPO", "A3C", "ACER")  # each has a folder of that name in algorithms/
@@ -129,8 +130,8 @@ class Settings:
         low=0)
     PRINT_SUMMARY: bool = setting(False, "Print the networks' layers at the start.")
 
-    SMOOTHNESS: float = setting(
-        4.0, "What a change of action costs the actor, in no unit of the task's. 0: nothing.",
+    SMOOTHNESS: float | None = setting(
+        None, "What a change of action costs the actor, in no unit of the task's. None: found, from 1 to 16.",
         low=0, high=1e6, algos=_D4PG, heading="D4PG")
     ENV_STEPS_PER_UPDATE: float | None = setting(
         None, "The replay ratio. None: 4, or down to 1 for a simulator that would leave the learner idle.",

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from d4pg.acting.exploration import between
-from d4pg.config.settings import Settings
+from d4pg.config.settings import USUAL_SMOOTHNESS, Settings
 from d4pg.envs.task import Task
 from d4pg.errors import Diverged
 from d4pg.experience.limiter import Pace
@@ -35,6 +35,7 @@ class Learner(abc.ABC):
         if settings.REPRODUCIBLE and startup.gpu():  # there, sums have no fixed order
             tf.config.experimental.enable_op_determinism()
         self.statistics, self.discount = Statistics(), settings.discount
+        self.smoothness = USUAL_SMOOTHNESS if settings.SMOOTHNESS is None else settings.SMOOTHNESS
         self._recorded: dict[str, list[float]] = defaultdict(list)
 
     @abc.abstractmethod
@@ -128,12 +129,15 @@ class Learner(abc.ABC):
             "rng": self.rng.bit_generator.state,
             "statistics": self.statistics.to_json(),
             "discount": self.discount,
+            "smoothness": self.smoothness,
         }
         return state, itertools.chain(arrays.items(), () if self.replay is None else self.replay.snapshot("replay"))
 
     def restore(self, state: Json, archive: Arrays) -> None:
         self.rng.bit_generator.state = state["rng"]
         self.statistics, self.discount = Statistics.from_json(state["statistics"]), state["discount"]
+        if self.settings.SMOOTHNESS is None:
+            self.smoothness = state.get("smoothness", self.smoothness)
         for name, variable in self._named_variables():
             variable.assign(archive[name])
         if self.replay is not None:

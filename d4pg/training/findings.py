@@ -78,8 +78,8 @@ def _chatter(rows: list[Row], seen: Evidence) -> str | None:
     if (share := _latest(rows, "reversals")) < 0.3:
         return None
     return (
-        f"An action swings back and forth at {share:.0%} of steps while the plant barely moves. Raise SMOOTHNESS, "
-        "set MAX_ACTION_CHANGE, or charge for it in the reward."
+        f"An action swings back and forth at {share:.0%} of steps while the plant barely moves. Set SMOOTHNESS to "
+        "16 or more, set MAX_ACTION_CHANGE, or charge for it in the reward."
     )
 
 

@@ -1,6 +1,7 @@
-"""Finding the discount: a few times as far ahead as an action goes on mattering.
+"""Fitting the discount, and the charge for a change of action, to how the plant responds under the policy.
 
-Any further only adds noise, from chance and from the critic's errors, to the small difference that an action makes.
+The horizon is a few times as far ahead as an action goes on mattering. Any further only adds noise, from chance and
+from the critic's errors, to the small difference that an action makes.
 """
 
 import math
@@ -10,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from d4pg.acting.response import Response
-from d4pg.config.settings import Settings
+from d4pg.config.settings import USUAL_SMOOTHNESS, Settings
 from d4pg.experience.statistics import Statistics
 from d4pg.policy.network import Network
 from d4pg.records import Nudge
@@ -18,7 +19,11 @@ from d4pg.runtime.supervisor import Supervisor
 from d4pg.training.budget import Counters
 from d4pg.training.workers import EVALUATOR
 
-SHORTEST, LONGEST = 5.0, 100.0  # steps
+SHORTEST, USUAL, LONGEST = 5.0, 100.0, 500.0  # steps
+_YOUTH = 20_000  # updates for which the horizon is at most the usual one, since a far one is slow to learn
+_CALM, _CHATTER = 0.005, 0.02  # shares of steps at which an action reverses
+_SMOOTHNESSES = (1.0, 16.0)  # any more, and the policy no longer follows its set-point
+_FIRST_CALMING_UPDATES = 1000
 _STEP = 0.6
 _NEAR_THE_PRIZE = 0.75
 _FIRST_UPDATES, _SPACING = 200, 1.4  # measurements come at these updates, times a power of this
@@ -26,21 +31,35 @@ _LAST_PROGRESS = 0.7  # after which the critic is left to settle
 _WATCHED_HORIZONS, _WATCHED = 5, (60, 150)  # and the fewest and the most steps
 
 
-def suitable_horizon(response: Response, prize: float = 0.0) -> float:
+def suitable_horizon(response: Response, prize: float = 0.0, longest: float = USUAL) -> float:
     """Twice the delay, or more for a slow plant, whose faint and lasting modes the mean age understates.
 
     A sparse reward must be in sight too, however soon the plant settles. `prize` is the best reward of a task whose
-    episodes can terminate: a policy that usually earns far less is on a journey, and must see its end.
+    episodes can terminate: a policy that usually earns far less is on a journey, and must see its end. Only a
+    difference that never fades, as in a gait, earns more than the usual horizon.
     """
     horizon = max(2 * response.delay, response.delay**3 / 8, 2 * response.wait)
-    horizon = LONGEST if prize > 0 and response.mean_reward < _NEAR_THE_PRIZE * prize else horizon
-    return max(SHORTEST, min(horizon, LONGEST, response.time_limit or LONGEST))
+    horizon = USUAL if prize > 0 and response.mean_reward < _NEAR_THE_PRIZE * prize else min(horizon, USUAL)
+    horizon = max(horizon, 5 * response.delay) if horizon == USUAL else horizon
+    return max(SHORTEST, min(horizon, longest, response.time_limit or longest))
 
 
-def next_horizon(horizon: float, responses: list[Response], prize: float = 0.0) -> float:
+def next_horizon(horizon: float, responses: list[Response], prize: float = 0.0, updates: int = 0) -> float:
     """Only part of the way, in ratio, since one measurement is rough."""
-    wanted = statistics.geometric_mean([suitable_horizon(own, prize) for own in responses] or [horizon])
+    longest = min(USUAL * max(1, updates / _YOUTH) ** 1.5, LONGEST)
+    wanted = statistics.geometric_mean([suitable_horizon(own, prize, longest) for own in responses] or [horizon])
     return wanted if abs(math.log(wanted / horizon)) < 0.1 else horizon * (wanted / horizon) ** _STEP
+
+
+def next_smoothness(smoothness: float, horizon: float, responses: list[Response], updates: int) -> float:
+    """A plant that settles soon has no use for swinging, as a leg has. Nor should a calm policy be made sluggish."""
+    if not responses or horizon >= USUAL / 2 or updates < _FIRST_CALMING_UPDATES:
+        return smoothness
+    reversals = statistics.fmean(own.reversals for own in responses)
+    if reversals > _CHATTER:
+        return min(2 * smoothness, _SMOOTHNESSES[1])
+    # What it took to still a policy is kept.
+    return max(smoothness / 2, _SMOOTHNESSES[0]) if reversals < _CALM and smoothness <= USUAL_SMOOTHNESS else smoothness
 
 
 class Horizon:
@@ -60,8 +79,13 @@ class Horizon:
             self._supervisor.send(EVALUATOR, Nudge(tuple(seeds.tolist()), steps), network())
             self._due, self.awaited = _SPACING * self._counters.updates, True
 
-    def received(self, responses: list[Response], discount: float, seen: Statistics) -> float:
-        """Returns the discount from now on."""
-        self.awaited = False
+    def received(
+        self, responses: list[Response], discount: float, smoothness: float, seen: Statistics
+    ) -> tuple[float, float]:
+        """Returns the discount and the smoothness from now on."""
+        self.awaited, updates = False, self._counters.updates
         prize = seen.reward_span.highest if seen.terminations else 0.0
-        return round(1 - 1 / next_horizon(1 / max(1 - discount, 1e-4), responses, prize), 4)
+        horizon = next_horizon(1 / max(1 - discount, 1e-4), responses, prize, updates)
+        if self._settings.SMOOTHNESS is None:
+            smoothness = next_smoothness(smoothness, horizon, responses, updates)
+        return round(1 - 1 / horizon, 4), smoothness

@@ -139,9 +139,11 @@ class Loop:
                 else:
                     self._collection.lost(event.name, event.jobs)
             elif isinstance(event.job, Nudge):
-                discount = self._horizon.received(event.result, self._learner.discount, self._learner.statistics)
+                learner = self._learner
+                found = self._horizon.received(event.result, learner.discount, learner.smoothness, learner.statistics)
                 if not self._over:
-                    self._learner.discount = self._collection.discount = discount
+                    learner.discount, learner.smoothness = found
+                    self._collection.discount = learner.discount
             elif event.name == EVALUATOR:
                 self.evaluations.received(event.result)
             else:

@@ -72,7 +72,7 @@ def test_a_privileged_critic_explains_what_the_policy_cannot_see(algo, calls):
 
 
 def test_smoothness_calms_the_actions(monkeypatch):
-    monkeypatch.setattr("d4pg.algorithms.d4pg.update._CALMING_UPDATES", 10)
+    monkeypatch.setattr("d4pg.algorithms.d4pg.learner._CALMING_UPDATES", 10)
 
     def change(smoothness):
         rig = Rig(**quick(DISCOUNT_RATE=0.5, SMOOTHNESS=smoothness))

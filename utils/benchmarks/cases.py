@@ -70,7 +70,7 @@ GROUPS: dict[str, dict[str, Case]] = {
         "pendulum": Case("Pendulum-v1", 50_000, episodes=100),
         "mountain-car": Case("MountainCarContinuous-v0", 60_000, episodes=100),
         "inverted-pendulum": Case("InvertedPendulum-v5", 60_000),
-        "reacher": Case("Reacher-v5", 100_000, episodes=100),
+        "reacher": Case("Reacher-v5", 250_000, episodes=100),
         "lander": Case("LunarLanderContinuous-v3", 100_000, episodes=100, evaluations=4),
         "bipedal": Case("BipedalWalker-v3", 150_000, evaluations=3),
         "half-cheetah": Case("HalfCheetah-v5", 150_000, episodes=10, evaluations=3),
@@ -80,6 +80,10 @@ GROUPS: dict[str, dict[str, Case]] = {
     "long": {
         "swimmer": Case("Swimmer-v5", 500_000, episodes=10, evaluations=5),
         "hopper": Case("Hopper-v5", 600_000, episodes=20, evaluations=8),
+        "half-cheetah-long": Case("HalfCheetah-v5", 600_000, episodes=10, evaluations=6),
+        "lander-long": Case("LunarLanderContinuous-v3", 550_000, episodes=100, evaluations=6),
+        "bipedal-long": Case("BipedalWalker-v3", 600_000, evaluations=6),
+        "ant": Case("Ant-v5", 800_000, episodes=10, evaluations=4),
         "walker2d": Case("Walker2d-v5", 600_000, episodes=20, evaluations=6),
         **{
             name: Case(f"dm_control/{name}-v0", 250_000, score, episodes=20, evaluations=2)

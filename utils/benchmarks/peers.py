@@ -60,7 +60,8 @@ def run_ours(env: str, seed: int, target: float, cap: float = math.inf, **settin
             if (good := [row for row in rows if row["mean_return"] >= target]) or over or seconds >= cap:
                 process.terminate()
                 process.wait()
-                return {"seconds": seconds, "reached": bool(good), "env_steps": (good or rows[-1:])[0]["env_steps"]}
+                steps = (good or rows[-1:] or [{"env_steps": 0}])[0]["env_steps"]
+                return {"seconds": seconds, "reached": bool(good), "env_steps": steps}
 
 
 def run(contender: str, env: str, seed: int, python: Path) -> dict:

@@ -21,7 +21,7 @@ def _steps_to_match(run: Json, runs: Runs) -> float | None:
     task, _, kind = run["case"].rpartition("-")
     guided, alone = (runs.get((f"{task}-{own}", run["seed"]), {}) for own in ("guided", "alone"))
     mark = guided.get("controller", alone["curve"][-1][1] if alone else None)
-    if mark is None or kind == "residual":
+    if mark is None or kind == "residual" or (kind == "alone" and not guided):
         return None
     return next((steps for steps, score in run["curve"] if score >= mark), math.inf)
 

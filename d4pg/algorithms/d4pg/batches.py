@@ -84,7 +84,7 @@ class BatchSource:
             whole = np.dtype((np.void, ends.itemsize))  # NumPy copies records field by field
             ends = np.where(far, rows["last_observations"].view(whole), ends.view(whole)).view(ends.dtype)
         batches: dict = {"observations": unpack(rows["observations"]), "ends": unpack(ends), "actions": rows["actions"]}
-        if self._settings.SMOOTHNESS and self._task.actions.is_continuous.any():
+        if self._settings.SMOOTHNESS != 0 and self._task.actions.is_continuous.any():
             batches["next_observations"] = unpack(rows["next_observations"][:, ::SMOOTHED_EVERY])
         if self._task.actions.choices:
             batches["draws"] = rng.random(rows["actions"].shape, np.float32)

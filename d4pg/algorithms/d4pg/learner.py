@@ -36,6 +36,7 @@ _CLONING_WEIGHT, _KEEPING_WEIGHT = 50.0, 10.0  # of imitation: for a new actor, 
 # Updates over which it fades by a factor of e. Logs show no other action than their own, so the critic needs longer.
 _CONTROLLERS_FADE, _LOGS_FADE = 1000, 4000
 _HASTE, _HASTE_FADE = 6.0, 400  # a new critic's logits have far to go, so its rate starts this many times higher again
+_CALMING_UPDATES = 6000  # over which SMOOTHNESS comes in: sooner, it would keep a policy from finding what pays
 _RAMP_UPDATES = 500  # over which an actor that was held still comes to its full rate
 _TRUST_UPDATES = 2000  # over which the actor comes to heed a critic that has seen only a few episodes
 
@@ -105,6 +106,7 @@ class D4PG(Learner):
         self.record(metrics | {"priority/mean": errors.mean(), "priority/max": errors.max(), "priority/beta": beta})
         low, high = self.support.atoms()[[0, -1]]
         self.record({"support/low": low, "support/high": high, "value/discount": self.discount})
+        self.record({"loss/smoothness_weight": self._calming()})
         self.source.prioritise(draw, errors)
         self._edges += count * np.array([1, metrics["support/mass_below"], metrics["support/mass_above"]])
 
@@ -113,7 +115,7 @@ class D4PG(Learner):
         (centre, *grid), discounts = self.support.grid(), batches["discounts"]
         # In float64, since the centre may be far larger than the differences that matter.
         rewards = (batches["rewards"] + (discounts - 1) * centre).astype(np.float32)
-        numbers = np.array([count, *self._schedule(progress), *grid], np.float32)
+        numbers = np.array([count, *self._schedule(progress), self._calming(), *grid], np.float32)
         batches = batches | {"rewards": rewards, "discounts": discounts.astype(np.float32)}
         errors, sums, values = (part.numpy() for part in self.run_updates(batches, self.normalisers(), numbers))
         metrics = dict(zip(METRICS, sums / count, strict=True)) | {"value/q": centre + float(values.mean())}
@@ -129,6 +131,9 @@ class D4PG(Learner):
     def _imitation(self) -> float:
         fade = _LOGS_FADE if self.settings.CONTROLLER is None else _CONTROLLERS_FADE
         return math.exp(-max(0, self._since_settled()) / fade)
+
+    def _calming(self) -> float:
+        return self.smoothness * min(1, int(self._update.steps.numpy()) / _CALMING_UPDATES)
 
     def _schedule(self, progress: float) -> tuple[float, ...]:
         """The actor's and the critic's rates, and the weights of climbing and of imitating.

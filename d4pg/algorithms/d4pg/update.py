@@ -14,7 +14,6 @@ from d4pg.learning.optimiser import Adam, Soap, move_towards
 
 METRICS = ("loss/critic", "loss/actor", "support/mass_below", "support/mass_above")
 _TREMOR = 0.3  # in half ranges
-_CALMING_UPDATES = 6000  # over which SMOOTHNESS comes in: sooner, it would keep a policy from finding what pays
 _OBSERVED = ("observations", "ends", "next_observations")
 
 
@@ -62,10 +61,10 @@ class Update:
 
     def __call__(self, batches: dict, normalisers: dict, numbers: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """One update on each of the first batches. Returns each row's error, METRICS summed, and the last targets."""
-        count, actor_rate, critic_rate, climbing, imitating = tf.unstack(numbers[:5])
+        count, actor_rate, critic_rate, *emphases = tf.unstack(numbers[:6])
         s, critic = (
             self._settings,
-            DistributionalCritic(numbers[5:], self._settings.NUM_ATOMS, self._focused, self._scatter),
+            DistributionalCritic(numbers[6:], self._settings.NUM_ATOMS, self._focused, self._scatter),
         )
 
         def one_update(index: tf.Tensor, all_errors: tf.Tensor, sums: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -75,7 +74,7 @@ class Update:
             features, errors = self._update_critic(batch, target, critic_rate)
             actor_loss = tf.cond(
                 self.steps.assign_add(1) % s.ACTOR_DELAY == 0,
-                lambda: s.ACTOR_DELAY * self._update_actor(batch, features, critic, actor_rate, climbing, imitating),
+                lambda: s.ACTOR_DELAY * self._update_actor(batch, features, critic, actor_rate, *emphases),
                 lambda: 0.0,
             )
             move_towards(self.target.variables, self.online.variables, s.TAU)
@@ -111,6 +110,7 @@ class Update:
         rate: tf.Tensor,
         climbing: tf.Tensor,
         imitating: tf.Tensor,
+        calming: tf.Tensor,
     ) -> tf.Tensor:
         s, heads, observations, size = self._settings, self._heads, batch["observations"], features.shape[0]
         following = [self.online.features(batch["next_observations"])] if "next_observations" in batch else []
@@ -124,7 +124,6 @@ class Update:
             excess = tf.nn.relu(tf.abs(outputs) - s.SATURATION_MARGIN) * heads.continuous
             loss += s.SATURATION_PENALTY * tf.reduce_mean(tf.square(excess))
             if following:
-                calming = s.SMOOTHNESS * tf.minimum(1.0, tf.cast(self.steps, tf.float32) / _CALMING_UPDATES)
                 loss += calming * self._roughness(actions[::SMOOTHED_EVERY], tf.tanh(both[size:]))
             if heads.has_choices:
                 loss += self._ranking_loss(batch, features, critic, outputs, actions, worth)
