@@ -24,6 +24,7 @@ _YOUTH = 20_000  # updates for which the horizon is at most the usual one, since
 _CALM, _CHATTER = 0.005, 0.02  # shares of steps at which an action reverses
 _SMOOTHNESSES = (1.0, 16.0)  # any more, and the policy no longer follows its set-point
 _FIRST_CALMING_UPDATES = 1000
+_QUICK = 20.0  # a horizon under which a calm policy is charged less
 _STEP = 0.6
 _NEAR_THE_PRIZE = 0.75
 _FIRST_UPDATES, _SPACING = 200, 1.4  # measurements come at these updates, times a power of this
@@ -58,8 +59,9 @@ def next_smoothness(smoothness: float, horizon: float, responses: list[Response]
     reversals = statistics.fmean(own.reversals for own in responses)
     if reversals > _CHATTER:
         return min(2 * smoothness, _SMOOTHNESSES[1])
-    # What it took to still a policy is kept.
-    return max(smoothness / 2, _SMOOTHNESSES[0]) if reversals < _CALM and smoothness <= USUAL_SMOOTHNESS else smoothness
+    # What it took to still a policy is kept. A slow plant gains nothing from haste, which would shorten its horizon.
+    needless = reversals < _CALM and smoothness <= USUAL_SMOOTHNESS and horizon < _QUICK
+    return max(smoothness / 2, _SMOOTHNESSES[0]) if needless else smoothness
 
 
 class Horizon:

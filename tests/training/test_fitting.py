@@ -53,7 +53,16 @@ def test_a_reversal_is_a_swing_that_the_observations_do_not_explain():
 
 @pytest.mark.parametrize(
     ("before", "horizon", "reversals", "after"),
-    [(4, 10, 0.1, 8), (16, 10, 0.1, 16), (4, 10, 0, 2), (1, 10, 0, 1), (8, 10, 0, 8), (4, 10, 0.01, 4), (4, 99, 1, 4)],
+    [
+        (4, 10, 0.1, 8),
+        (16, 10, 0.1, 16),
+        (4, 10, 0, 2),
+        (1, 10, 0, 1),
+        (8, 10, 0, 8),
+        (4, 10, 0.01, 4),
+        (4, 99, 1, 4),
+        (4, 40, 0, 4),
+    ],
 )
 def test_smoothness_follows_the_chatter_of_a_plant_that_settles(before, horizon, reversals, after):
     responses = [Response(3, 1, None, 0, reversals)]
