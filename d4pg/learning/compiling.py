@@ -1,4 +1,4 @@
-"""Turning a learner's update into a compiled function. Its arguments must keep their shapes from call to call."""
+"""Turning a learner's update into a compiled function."""
 
 import contextlib
 import copy
@@ -28,26 +28,30 @@ class _Trace(NamedTuple):
 
 
 # XLA never frees what it has compiled. So a program's next run, if it has the same graph, takes over the last one's.
-_latest: dict[str, _Trace] = {}
+_latest: dict[tuple[str, int], _Trace] = {}
 
 
 def compiled(function: Callable[..., object], task: Task) -> Callable[..., Any]:
-    jit, ready = startup.suits_xla(bool(task.observer.cameras)), None
+    """Its arguments are nests of arrays. It is traced once for each set of shapes."""
+    jit = startup.suits_xla(bool(task.observer.cameras))
+    ready: dict[tuple, Any] = {}
 
     def call(*arguments: object) -> object:
-        nonlocal ready
-        if ready is not None:
-            return ready(*arguments)
-        trace, earlier = _trace(function, jit, arguments), _latest.get(function.__qualname__)
+        shapes = tuple(array.shape for array in tf.nest.flatten(arguments))
+        if shapes in ready:
+            return ready[shapes](*arguments)
+        role = (function.__qualname__, len(ready))
+        trace, earlier = _trace(function, jit, arguments), _latest.get(role)
         if jit and earlier and earlier.parts() == trace.parts():
-            ready = copy.copy(earlier.function)
-            ready.set_external_captures(trace.function.captured_inputs)  # this run's variables
-            return ready(*arguments)
-        ready = trace.function
-        with code_cache.reused(_identity(ready.graph)) if jit and not startup.gpu() else contextlib.nullcontext():
-            result = ready(*arguments)
+            ready[shapes] = copy.copy(earlier.function)
+            ready[shapes].set_external_captures(trace.function.captured_inputs)  # this run's variables
+            return ready[shapes](*arguments)
+        ready[shapes] = trace.function
+        on_disk = jit and not startup.gpu()
+        with code_cache.reused(_identity(trace.function.graph)) if on_disk else contextlib.nullcontext():
+            result = trace.function(*arguments)
         if jit:
-            _latest[function.__qualname__] = trace
+            _latest[role] = trace
         return result
 
     return call

@@ -42,3 +42,9 @@ def test_a_like_function_takes_over_the_compiled_code_and_keeps_its_own_variable
 @pytest.mark.parametrize(("start", "stride", "expected"), [(0.0, 5.0, 10), ([0.0, 1.0], 1.0, [2, 3])])
 def test_another_constant_or_shape_is_compiled_afresh(start, stride, expected):
     assert [Counter(0.0, 1.0)(2), Counter(start, stride)(2)] == [2, expected]
+
+
+def test_each_shape_of_argument_is_traced_once():
+    traced = []
+    total = compiling.compiled(lambda x: traced.append(len(x)) or tf.reduce_sum(x), Rig(**quick()).task)
+    assert [float(total(np.ones(size, np.float32))) for size in (2, 3, 2, 3)] == [2, 3, 2, 3] and traced == [2, 3]
