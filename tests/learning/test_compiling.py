@@ -46,5 +46,5 @@ def test_another_constant_or_shape_is_compiled_afresh(start, stride, expected):
 
 def test_each_shape_of_argument_is_traced_once():
     traced = []
-    total = compiling.compiled(lambda x: traced.append(len(x)) or tf.reduce_sum(x), Rig(**quick()).task)
+    total = compiling.compiled(lambda x: traced.append(x.shape[0]) or tf.reduce_sum(x), Rig(**quick()).task)
     assert [float(total(np.ones(size, np.float32))) for size in (2, 3, 2, 3)] == [2, 3, 2, 3] and traced == [2, 3]
