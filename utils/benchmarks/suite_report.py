@@ -55,6 +55,8 @@ def report(path: Path) -> None:
         runs = {(run["case"], run["seed"]): run for run in everything if str(run["changes"]) == changes}
         costs: dict[str, float] = {}
         for group, cases in GROUPS.items():
+            if not any(case in cases for case, _ in runs):
+                continue
             columns = _COLUMNS.get(group, _RETURN)
             print(f"\n{group}, with {changes}\n\n| Case | Steps | {' | '.join(columns)} |")
             print("| --- " * (2 + len(columns)) + "|")
