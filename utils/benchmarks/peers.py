@@ -105,7 +105,7 @@ def report() -> None:
             each = ", ".join(f"{'' if run['reached'] else '>'}{run['seconds']:.1f}" for run in runs)
             over, median = ">" * (sum(not run["reached"] for run in runs) > len(runs) / 2), median_seconds(runs)
             ratio = median / median_seconds(groups[OURS])
-            print(f"| {env} | {name} | {each} | {over}{median:.1f} | {over}{ratio:.2f} |")
+            print(f"| {env} | {name} | {each} | {over}{median:.1f} | {over * (name != OURS)}{ratio:.2f} |")
             if name != IMPORT:
                 colour = "#BBBBBB" if name in race.caps else "#0072B2"
                 bars = axes.barh(name, median, color=colour, hatch="//" * bool(over))
