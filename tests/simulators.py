@@ -194,11 +194,13 @@ class Jealous(Tracking):
         assert not Jealous.made
         Jealous.made = True
         super().__init__()
-        self.note = Path(f"instance-{note}-{worker_index}")
+        self.note, self.noted = Path(f"instance-{note}-{worker_index}"), ""
 
     def step(self, action):
         print("chatter")
-        self.note.write_text(f"{os.getpid()} {'tensorflow' in sys.modules}")
+        if (noted := f"{os.getpid()} {'tensorflow' in sys.modules}") != self.noted:  # a disk can make a step slow
+            self.note.write_text(noted)
+            self.noted = noted
         return super().step(action)
 
 
