@@ -27,28 +27,34 @@ _FIRST_CALMING_UPDATES = 1000
 _QUICK = 20.0  # a horizon under which a calm policy is charged less
 _STEP = 0.6
 _NEAR_THE_PRIZE = 0.75
+_FELT_PENALTY = 50  # steps' worth of reward
 _FIRST_UPDATES, _SPACING = 200, 1.4  # measurements come at these updates, times a power of this
 _LAST_PROGRESS = 0.7  # after which the critic is left to settle
 _WATCHED_HORIZONS, _WATCHED = 5, (60, 150)  # and the fewest and the most steps
 
 
-def suitable_horizon(response: Response, prize: float = 0.0, longest: float = USUAL) -> float:
+def suitable_horizon(response: Response, prize: float = 0.0, longest: float = USUAL, penalty: float = 0.0) -> float:
     """Twice the delay, or more for a slow plant, whose faint and lasting modes the mean age understates.
 
     A sparse reward must be in sight too, however soon the plant settles. `prize` is the best reward of a task whose
     episodes can terminate: a policy that usually earns far less is on a journey, and must see its end. Only a
-    difference that never fades, as in a gait, earns more than the usual horizon.
+    difference that never fades, as in a gait, earns more than the usual horizon, which is what makes a fall costly.
+    `penalty` is the worst reward's size in such a task: a fall that is charged for needs no further horizon.
     """
     horizon = max(2 * response.delay, response.delay**3 / 8, 2 * response.wait)
     horizon = USUAL if prize > 0 and response.mean_reward < _NEAR_THE_PRIZE * prize else min(horizon, USUAL)
-    horizon = max(horizon, 5 * response.delay) if horizon == USUAL else horizon
+    if horizon == USUAL and penalty <= _FELT_PENALTY * abs(response.mean_reward):
+        horizon = max(horizon, 5 * response.delay)
     return max(SHORTEST, min(horizon, longest, response.time_limit or longest))
 
 
-def next_horizon(horizon: float, responses: list[Response], prize: float = 0.0, updates: int = 0) -> float:
+def next_horizon(
+    horizon: float, responses: list[Response], prize: float = 0.0, updates: int = 0, penalty: float = 0.0
+) -> float:
     """Only part of the way, in ratio, since one measurement is rough."""
     longest = min(USUAL * max(1, updates / _YOUTH) ** 1.5, LONGEST)
-    wanted = statistics.geometric_mean([suitable_horizon(own, prize, longest) for own in responses] or [horizon])
+    suitable = [suitable_horizon(own, prize, longest, penalty) for own in responses]
+    wanted = statistics.geometric_mean(suitable or [horizon])
     return wanted if abs(math.log(wanted / horizon)) < 0.1 else horizon * (wanted / horizon) ** _STEP
 
 
@@ -86,8 +92,8 @@ class Horizon:
     ) -> tuple[float, float]:
         """Returns the discount and the smoothness from now on."""
         self.awaited, updates = False, self._counters.updates
-        prize = seen.reward_span.highest if seen.terminations else 0.0
-        horizon = next_horizon(1 / max(1 - discount, 1e-4), responses, prize, updates)
+        prize, penalty = (seen.reward_span.highest, -seen.reward_span.lowest) if seen.terminations else (0.0, 0.0)
+        horizon = next_horizon(1 / max(1 - discount, 1e-4), responses, prize, updates, penalty)
         if self._settings.SMOOTHNESS is None:
             smoothness = next_smoothness(smoothness, horizon, responses, updates)
         return round(1 - 1 / horizon, 4), smoothness

@@ -45,6 +45,13 @@ def test_only_a_lasting_difference_late_in_a_run_earns_a_far_horizon():
     assert found == pytest.approx([100, 100 * 3.375**0.6, 100 * 5**0.6])
 
 
+def test_a_gait_whose_falls_are_charged_for_keeps_the_usual_horizon():
+    gait = Response(80, 1, None, mean_reward=0.3)
+    assert [suitable_horizon(gait, longest=500, penalty=penalty) for penalty in (-1, 0, 2, 100)] == [400, 400, 400, 100]
+    assert next_horizon(100, [gait], updates=10**6, penalty=100) == pytest.approx(100)
+    assert suitable_horizon(Response(3, 1, None, 0.3), penalty=100) == 6
+
+
 def test_a_reversal_is_a_swing_that_the_observations_do_not_explain():
     swinging, still = np.array([[0], [1], [0], [1], [1], [1.0]]), np.zeros((6, 1))
     assert [reversal_share(swinging, still), reversal_share(swinging, 2 * swinging)] == [0.5, 0]
