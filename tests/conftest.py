@@ -17,8 +17,12 @@ def pytest_collection():
 
 @pytest.fixture(autouse=True)
 def xla_where_asked_for(request, monkeypatch):
-    """Compiling takes longer than most tests. Those marked `xla` compile, and so does every run in a new process."""
-    if not request.node.get_closest_marker("xla"):
+    """Optimising and compiling a graph outlast most tests. Those marked `xla` do both, as do runs in a new process."""
+    import tensorflow as tf
+
+    plain = not request.node.get_closest_marker("xla")
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": plain})
+    if plain:
         monkeypatch.setattr(startup, "suits_xla", lambda convolves: False)
 
 
