@@ -11,8 +11,8 @@ from d4pg.errors import Refusal, RunFailed
 if TYPE_CHECKING:
     from d4pg.commands.evaluate import evaluate
     from d4pg.commands.export.export import export
-    from d4pg.loops.loop import Loop
-    from d4pg.policy.runner import load_policy
+    from d4pg.control.plants.loop import Loop
+    from d4pg.policy.deployed import load_policy
     from d4pg.training.launch import Result, train
 
 __version__ = "0.2.0"
@@ -20,10 +20,10 @@ __all__ = ["Loop", "Refusal", "Result", "RunFailed", "evaluate", "export", "load
 
 # Imported on first use, so that a worker or a deployed policy pays only for what it needs.
 _HOMES = {
-    "Loop": "d4pg.loops.loop",
+    "Loop": "d4pg.control.plants.loop",
     "evaluate": "d4pg.commands.evaluate",
     "export": "d4pg.commands.export.export",
-    "load_policy": "d4pg.policy.runner",
+    "load_policy": "d4pg.policy.deployed",
     **dict.fromkeys(("Result", "train"), "d4pg.training.launch"),
 }
 

@@ -18,7 +18,7 @@ from d4pg.errors import Refusal, RunFailed
 from d4pg.files import user_path
 
 if TYPE_CHECKING:
-    from d4pg.commands.scoring.trial import Request
+    from d4pg.control.signoff.trial import Request
 
 _STARTED = time.monotonic()
 _FORMATS = ("savedmodel", "litert", "onnx", "keras", "c", "fmu")
@@ -42,7 +42,7 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     # Everything is saved. A normal exit would spend a second unloading TensorFlow, or wait on a simulator's thread.
     if "tensorflow" in sys.modules or lingering:
         if "tensorflow" in sys.modules:
-            from d4pg.learning import code_cache
+            from d4pg.networks import code_cache
 
             code_cache.close()
         else:
@@ -162,7 +162,7 @@ def _check(options: argparse.Namespace) -> None:
 
 def _train(options: argparse.Namespace) -> None:
     """Train a policy."""
-    from d4pg.learning.startup import OPTIONAL_IMPORTS
+    from d4pg.networks.startup import OPTIONAL_IMPORTS
     from d4pg.training.launch import launch
 
     in_file, _, typed = _read(options)
@@ -179,8 +179,8 @@ def _play(options: argparse.Namespace) -> None:
 def _request(options: argparse.Namespace) -> "Request":
     """The episodes and the plants that the options of `evaluate` or `report` ask for."""
     from d4pg.commands.evaluate import seeds_for
-    from d4pg.commands.scoring.trial import Request, plants_from
     from d4pg.config.params_file import parse_assignments
+    from d4pg.control.signoff.trial import Request, plants_from
 
     vary = parse_assignments(options.vary)
     if len(vary) < len(options.vary):
@@ -191,8 +191,8 @@ def _request(options: argparse.Namespace) -> "Request":
 def _evaluate(options: argparse.Namespace) -> None:
     """Score a policy or a controller on fresh episodes."""
     from d4pg.commands.evaluate import in_words
-    from d4pg.commands.scoring.scores import scores_of
-    from d4pg.commands.scoring.trial import run_trial
+    from d4pg.control.signoff.scores import scores_of
+    from d4pg.control.signoff.trial import run_trial
 
     (in_file, _, typed), request = _read(options, implicit_params=False), _request(options)
     sides = run_trial(options.policy, options.against, request, typed, in_file)

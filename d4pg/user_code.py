@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import os
 import pickle
 import re
@@ -109,6 +110,15 @@ class Parcel:
             with contextlib.suppress(AttributeError, ImportError):
                 return pickle.loads(form)
         return pickle.loads(self.forms[-1])
+
+
+def parameters_of(function: Callable[..., object], required: bool = False) -> set[str]:
+    """The names that a function takes, or only those without a default, with "**" if it takes any."""
+    try:
+        found = [p for p in inspect.signature(function).parameters.values() if not required or p.default is p.empty]
+    except (TypeError, ValueError):
+        return set()
+    return {"**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in found}
 
 
 def search_first(folder: Path) -> None:

@@ -19,20 +19,20 @@ import d4pg
 from d4pg.acting.actors import LawActor
 from d4pg.acting.agent import Agent, with_vector_size
 from d4pg.acting.episodes import finish
+from d4pg.acting.jobs import Collect
 from d4pg.acting.runner import Runner
 from d4pg.algorithms import algorithm
 from d4pg.config.settings import ALGOS, Settings
 from d4pg.config.values import check_values
-from d4pg.envs import trust
+from d4pg.envs import naming
 from d4pg.envs.naming import canonical_name
-from d4pg.envs.preprocessing import Preprocessing
 from d4pg.envs.scenario import Scenario
 from d4pg.envs.source import EnvSource
 from d4pg.errors import NonFinite
-from d4pg.experience.rollout import Rollout
 from d4pg.files import to_json
+from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.stored import StoredPolicy
-from d4pg.records import Collect
+from d4pg.replay.transitions import Rollout
 from d4pg.training.plan import as_json
 from d4pg.training.resolve import resolve
 from d4pg.training.resuming import ARCHITECTURE
@@ -202,7 +202,7 @@ class Rig:
     def stored(self):
         s, name = self.settings, canonical_name(self.settings.ENV)
         architecture = {key: as_json(s, name)[key] for key in ARCHITECTURE}
-        about = (s.ALGO, name, to_json(s.ENV_KWARGS), s.discount, {}, architecture, trust.provenance(name))
+        about = (s.ALGO, name, to_json(s.ENV_KWARGS), s.discount, {}, architecture, naming.provenance(name))
         return StoredPolicy(self.learner.policy_network(), self.task, *about)
 
     def save(self, path="policy.npz"):

@@ -3,13 +3,13 @@
 import numpy as np
 from gymnasium import spaces
 
-from d4pg.envs.preprocessing import Preprocessing
-from d4pg.envs.spaces import describe
-from d4pg.envs.task import Task
 from d4pg.policy import layers
 from d4pg.policy.graph import apply, join, trace
 from d4pg.policy.network import Network, Normaliser
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.policy.spaces import describe
 from d4pg.policy.stored import StoredPolicy
+from d4pg.policy.task import Task
 
 
 def task_of(observation_space=None, action_space=None, masked=False, step_seconds=None, **preprocessing):

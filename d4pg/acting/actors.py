@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from d4pg.envs.controller import Controller
 from d4pg.envs.simulator import Simulators
+from d4pg.policy.controller import Controller
 from d4pg.policy.law import ControlLaw
 from d4pg.policy.network import Network
 

@@ -11,23 +11,23 @@ from d4pg.acting.actors import LawActor
 from d4pg.acting.episodes import describe, take_warnings
 from d4pg.acting.exploration import Exploration
 from d4pg.acting.hindsight import Hindsight
+from d4pg.acting.jobs import Collect, Describe, Episode, Report, Work
 from d4pg.acting.randomise import TrainingScenarios, checked_ranges, notice_whole_numbers, try_ends
 from d4pg.acting.runaway import RunawayGuard
 from d4pg.acting.runner import Runner, Step
 from d4pg.config.settings import Settings
-from d4pg.envs.actions import Actions
 from d4pg.envs.lockstep import LockstepSimulators
-from d4pg.envs.preprocessing import Preprocessing
 from d4pg.envs.simulator import SET_UP_SECONDS, Progress, Simulators
 from d4pg.envs.source import EnvSource
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal
-from d4pg.experience.returns import travel_charges
-from d4pg.experience.rollout import Rollout
-from d4pg.experience.tally import Tally
+from d4pg.policy.actions import Actions
+from d4pg.policy.graph import softmax
 from d4pg.policy.network import Network
-from d4pg.policy.operations import softmax
-from d4pg.records import Collect, Describe, Episode, Report, Work
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.policy.task import Task
+from d4pg.replay.sequences import travel_charges
+from d4pg.replay.statistics import Tally
+from d4pg.replay.transitions import Rollout
 
 # For this long a controller is asked what it would do in the states that the policy reaches, as in DAgger.
 _ADVISED_UPDATES = 7500

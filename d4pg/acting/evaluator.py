@@ -7,13 +7,13 @@ import numpy as np
 
 from d4pg.acting.actors import ControllerActor, PolicyActor
 from d4pg.acting.episodes import describe, play, take_warnings
+from d4pg.acting.jobs import Describe, Evaluate, Scores, Work
 from d4pg.acting.runner import Step
-from d4pg.envs.preprocessing import Preprocessing
 from d4pg.envs.scenario import Scenario
 from d4pg.envs.simulator import SET_UP_SECONDS, Progress, Simulators
 from d4pg.envs.source import EnvSource
 from d4pg.policy.network import Network
-from d4pg.records import Describe, Evaluate, Scores, Work
+from d4pg.policy.preprocessing import Preprocessing
 
 
 class Job(Protocol):

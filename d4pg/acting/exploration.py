@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from d4pg.config.settings import Settings
-from d4pg.envs.actions import Actions
+from d4pg.policy.actions import Actions
 from d4pg.policy.network import Network
 
 # Pushing one way for a while reaches states that jitter never does. But it also topples a body with many joints, and

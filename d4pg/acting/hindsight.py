@@ -5,15 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from d4pg.acting.jobs import Work
 from d4pg.console import notice
 from d4pg.envs.adapter import Goals
-from d4pg.envs.spaces import Box, Composite
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal
-from d4pg.experience.nstep import one_step
-from d4pg.experience.rollout import Rollout, joined
-from d4pg.experience.statistics import Span, Statistics
-from d4pg.records import Work
+from d4pg.policy.spaces import Box, Composite
+from d4pg.policy.task import Task
+from d4pg.replay.statistics import Span, Statistics
+from d4pg.replay.transitions import Rollout, joined, one_step
 
 _GOALS_PER_STEP = 4
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"

@@ -15,8 +15,8 @@ from d4pg.acting.actors import ChoosingActor
 from d4pg.acting.runner import Runner
 from d4pg.envs.scenario import Scenario
 from d4pg.envs.simulator import Progress, Simulators
-from d4pg.envs.task import Task
 from d4pg.policy.network import Network
+from d4pg.policy.task import Task
 
 _STEPS, _LEAST_STEPS, _MOST_SECONDS = 1000, 200, 4.0
 _MOST_INPUTS = 48  # a regression on more would need more steps

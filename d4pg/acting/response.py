@@ -6,12 +6,12 @@ import numpy as np
 
 from d4pg.acting.actors import PolicyActor
 from d4pg.acting.episodes import play
+from d4pg.acting.jobs import Work
 from d4pg.acting.runner import Step
-from d4pg.envs.actions import Actions
 from d4pg.envs.scenario import Scenario
 from d4pg.envs.simulator import Simulators
+from d4pg.policy.actions import Actions
 from d4pg.policy.network import Network
-from d4pg.records import Work
 
 _IMPULSE = 0.2  # in half ranges
 

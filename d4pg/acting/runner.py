@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from d4pg.acting.actors import Actor
+from d4pg.acting.jobs import Episode, LimitResult
 from d4pg.acting.measures import Recorder
 from d4pg.acting.runaway import RunawayGuard
 from d4pg.envs.limits import Limits
 from d4pg.envs.scenario import Scenario
 from d4pg.envs.simulator import Outcome, Progress, Simulators, numbers_in
 from d4pg.errors import NonFinite
-from d4pg.records import Episode, LimitResult
 
 
 class Step(NamedTuple):

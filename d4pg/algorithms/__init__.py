@@ -4,8 +4,8 @@ import importlib
 
 from d4pg.algorithms.spec import Algorithm
 from d4pg.config.settings import ALGOS
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal
+from d4pg.policy.task import Task
 
 
 def algorithm(name: str) -> Algorithm:

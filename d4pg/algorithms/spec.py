@@ -13,18 +13,18 @@ from d4pg.acting.agent import Packer
 from d4pg.acting.exploration import Exploration, Sampling
 from d4pg.acting.hindsight import Hindsight
 from d4pg.acting.runaway import RunawayGuard
+from d4pg.algorithms.schedule import UpdateSchedule
 from d4pg.config.settings import DEFAULT_DISCOUNT, Settings
-from d4pg.envs.actions import Actions
-from d4pg.envs.spaces import Space
-from d4pg.envs.task import Task
-from d4pg.experience.frames import FramePacker
-from d4pg.experience.limiter import UpdateSchedule
-from d4pg.experience.replay import Layout
-from d4pg.learning.sizes import dense_sizes
 from d4pg.machine import available_cores
+from d4pg.networks.sizes import dense_sizes
+from d4pg.policy.actions import Actions
+from d4pg.policy.spaces import Space
+from d4pg.policy.task import Task
+from d4pg.replay.buffer import Layout
+from d4pg.replay.frames import FramePacker
 
 if TYPE_CHECKING:
-    from d4pg.learning.learner import Learner
+    from d4pg.algorithms.learner import Learner
 
 _WORK_PER_IMAGE, _WORK_PER_PIXEL = 300_000, 600  # multiplications in the image encoder
 _WORK_PER_THREAD = 8e6  # multiplications in a batch's forward pass; with fewer, a thread costs more than it gives

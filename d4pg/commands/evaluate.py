@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from d4pg.commands.scoring.scores import Scores, scores_of
-from d4pg.commands.scoring.tables import overall_table, tracking_table, varied_table
-from d4pg.commands.scoring.trial import Request, Side, plants_from, run_trial
-from d4pg.commands.scoring.verdict import verdict
+from d4pg.control.signoff.scores import Scores, scores_of
+from d4pg.control.signoff.tables import overall_table, tracking_table, varied_table
+from d4pg.control.signoff.trial import Request, Side, plants_from, run_trial
+from d4pg.control.signoff.verdict import verdict
 from d4pg.errors import Refusal
 from d4pg.runtime.processes import leave_if_imported_by_worker
 

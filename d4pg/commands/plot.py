@@ -17,8 +17,8 @@ from d4pg.console import warn
 from d4pg.envs.naming import folder_name
 from d4pg.errors import Refusal
 from d4pg.files import Json, atomic_write
-from d4pg.runs.folder import CONFIG, EVALUATIONS
-from d4pg.runs.tables import read_rows
+from d4pg.storage.folder import CONFIG, EVALUATIONS
+from d4pg.storage.tables import read_rows
 
 _AXES = {"steps": ("env_steps", "Environment steps"), "seconds": ("seconds", "Seconds")}
 _FORMATS = ("png", "svg", "pdf")

@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from d4pg.acting.jobs import Trace
 from d4pg.commands.plot import COLOURS, as_plain_text, style_axes
-from d4pg.envs.task import Task
 from d4pg.policy.signals import action_names
-from d4pg.records import Trace
+from d4pg.policy.task import Task
 
 _MOST_OBSERVATIONS, _MOST_ACTIONS, _MOST_LOAD_STEPS, _COLUMNS = 24, 12, 20, 3
 

@@ -1,7 +1,6 @@
 """Gymnasium's API, the old gym API and the wrappers of older D4PG scripts, behind one set of calls."""
 
 import contextlib
-import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
@@ -10,9 +9,10 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from d4pg.config import fields
-from d4pg.envs import spaces
-from d4pg.envs.masks import mask_in
 from d4pg.errors import Refusal
+from d4pg.policy import spaces
+from d4pg.policy.actions import mask_in
+from d4pg.user_code import parameters_of
 
 _DEFAULT_FPS = 30.0
 _GOAL_KEYS = {"observation", "achieved_goal", "desired_goal"}
@@ -20,15 +20,6 @@ _MOST_WRAPPERS = 20
 # Gymnasium's wrappers that take several steps for one, and the attribute that says how many.
 _REPEATING_WRAPPERS = {"RepeatAction": "num_repeats", "MaxAndSkipObservation": "_skip"}
 _RUNNING_STATISTICS = ("NormalizeObservation", "NormalizeReward", "VecNormalize")
-
-
-def parameters_of(function: Callable[..., object], required: bool = False) -> set[str]:
-    """The names that a function takes, or only those without a default, with "**" if it takes any."""
-    try:
-        found = [p for p in inspect.signature(function).parameters.values() if not required or p.default is p.empty]
-    except (TypeError, ValueError):
-        return set()
-    return {"**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in found}
 
 
 def render_modes(env_or_class: object) -> tuple[str, ...]:

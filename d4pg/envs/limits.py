@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from d4pg.config.fields import Bounds
-from d4pg.envs.spaces import Composite, Space
 from d4pg.errors import NonFinite, Refusal
+from d4pg.policy.spaces import Composite, Space
 
 
 class Limits:

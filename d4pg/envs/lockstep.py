@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from d4pg.envs.masks import allows_nothing
 from d4pg.envs.scenario import Scenario
 from d4pg.envs.simulator import LARGEST_NUMBER, Outcome, Progress, Simulators
 from d4pg.envs.vector import Final, VectorEnv
 from d4pg.errors import NonFinite
+from d4pg.policy.actions import allows_nothing
 
 
 class LockstepSimulators(Simulators):

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from d4pg.envs.actions import Actions
-from d4pg.envs.spaces import Box
 from d4pg.errors import Refusal
+from d4pg.policy.actions import Actions
+from d4pg.policy.spaces import Box
 
 ACTUATOR_GAIN, DEAD_TIME = "actuator_gain", "dead_time"
 MOST_DEAD_TIME = 10_000  # simulator steps

@@ -14,15 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from d4pg.console import notice
-from d4pg.envs.actions import Actions
 from d4pg.envs.adapter import AnyEnv
-from d4pg.envs.controller import Controller
-from d4pg.envs.masks import allows_nothing, read_mask
-from d4pg.envs.preprocessing import Preprocessing
 from d4pg.envs.scenario import ACTUATOR_GAIN, DEAD_TIME, Actuators, Scenario, refuse_bad_plant
-from d4pg.envs.spaces import Space, leaves, observation_box
-from d4pg.envs.task import Task
 from d4pg.errors import NonFinite, Refusal
+from d4pg.policy.actions import Actions, allows_nothing, read_mask
+from d4pg.policy.controller import Controller
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.policy.spaces import Space, leaves, observation_box
+from d4pg.policy.task import Task
 from d4pg.redaction import redact
 
 SET_UP_SECONDS = 120.0  # the extra time that a worker asks for before it makes a simulator or loads a library

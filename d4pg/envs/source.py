@@ -19,15 +19,15 @@ import numpy as np
 from d4pg import user_code
 from d4pg.config.presets import EXTRAS, NAMESPACES
 from d4pg.envs import naming
-from d4pg.envs.adapter import AnyEnv, parameters_of, render_modes
-from d4pg.envs.controller import Controller
-from d4pg.envs.preprocessing import Preprocessing
+from d4pg.envs.adapter import AnyEnv, render_modes
 from d4pg.envs.scenario import ACTUATOR_GAIN, DEAD_TIME
 from d4pg.envs.simulator import Simulators
 from d4pg.envs.vector import adapt
 from d4pg.errors import Refusal, missing_extra
 from d4pg.files import Json
-from d4pg.user_code import Parcel
+from d4pg.policy.controller import Controller
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.user_code import Parcel, parameters_of
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from d4pg.envs import spaces
-from d4pg.envs.actions import Actions
 from d4pg.envs.adapter import AnyEnv, Goals, is_step_limit, running_statistics_refusal, seed_global_generators
-from d4pg.envs.masks import mask_in, read_mask, read_masks
-from d4pg.envs.preprocessing import Preprocessing
 from d4pg.errors import Refusal
+from d4pg.policy import spaces
+from d4pg.policy.actions import Actions, mask_in, read_mask, read_masks
+from d4pg.policy.preprocessing import Preprocessing
 
 _MOST_ENVS = 65_536
 _FINAL_KEYS = ("final_obs", "final_info")

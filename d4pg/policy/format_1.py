@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from d4pg.envs.spaces import whole_numbers
-from d4pg.envs.task import Task
 from d4pg.files import Archive, Json
 from d4pg.policy import layers
-from d4pg.policy.graph import Graph, Symbol, apply, trace
+from d4pg.policy.graph import Graph, Shape, Symbol, apply, trace
 from d4pg.policy.network import Network, Normaliser
-from d4pg.policy.operations import Shape
+from d4pg.policy.spaces import whole_numbers
+from d4pg.policy.task import Task
 
 _BATCH_NORM_EPSILON = 1e-3
 

@@ -7,8 +7,8 @@
 
 import numpy as np
 
-from d4pg.envs.actions import Actions
-from d4pg.envs.task import Task
+from d4pg.policy.actions import Actions
+from d4pg.policy.task import Task
 
 Columns = np.ndarray | list[int] | None  # which of the plants; None for all
 

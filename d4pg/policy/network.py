@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from d4pg.envs.actions import Actions
-from d4pg.envs.heads import MASKED_LOGIT
 from d4pg.errors import Diverged
-from d4pg.policy.graph import Graph
-from d4pg.policy.operations import softmax
+from d4pg.policy.actions import Actions
+from d4pg.policy.graph import Graph, softmax
+from d4pg.policy.heads import MASKED_LOGIT
 
 
 class Normaliser(NamedTuple):

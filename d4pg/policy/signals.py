@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d4pg.envs.spaces import Box, Leaf, Place, leaves, signal_names
-from d4pg.envs.task import Task
-from d4pg.policy.operations import Shape
+from d4pg.policy.graph import Shape
+from d4pg.policy.spaces import Box, Leaf, Place, leaves, signal_names
 from d4pg.policy.stored import StoredPolicy
+from d4pg.policy.task import Task
 
 
 class Signal(NamedTuple):

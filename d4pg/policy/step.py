@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from d4pg.envs.action_maps import clip
-from d4pg.envs.features import FrameStack, Values
-from d4pg.envs.heads import Choices
-from d4pg.envs.task import Task
-from d4pg.policy.graph import Graph, Symbol, apply, join, trace
-from d4pg.policy.operations import Shape
+from d4pg.policy.action_maps import clip
+from d4pg.policy.features import FrameStack, Values
+from d4pg.policy.graph import Graph, Shape, Symbol, apply, join, trace
+from d4pg.policy.heads import Choices
 from d4pg.policy.signals import flat_layout, gives_correction, takes_controller_action
 from d4pg.policy.stored import StoredPolicy
+from d4pg.policy.task import Task
 
 
 class PolicyStep:

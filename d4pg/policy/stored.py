@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from d4pg.envs.spaces import whole_numbers
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal
 from d4pg.files import Archive, Json, from_json, user_path, write_archive
 from d4pg.policy import format_1
 from d4pg.policy.graph import Graph, Node
 from d4pg.policy.network import Network, Normaliser
+from d4pg.policy.spaces import whole_numbers
+from d4pg.policy.task import Task
 
 _FORMAT, _VERSION = "policy", 3
 _MOST_BYTES = 4_000_000_000

@@ -1,4 +1,7 @@
-"""Workers as spawned processes on this machine."""
+"""Pickled messages, each preceded by its length, over a socket between our own processes.
+
+Workers as spawned processes on this machine.
+"""
 
 import contextlib
 import ctypes
@@ -6,18 +9,73 @@ import multiprocessing
 import multiprocessing.connection
 import multiprocessing.resource_tracker
 import os
+import pickle
 import queue
 import signal
 import socket
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 from d4pg.console import forgive_closed_output
-from d4pg.runtime.channel import Channel
 from d4pg.runtime.contract import HEARTBEAT_SECONDS, Fault, Heartbeat, Message, Ready, Worker, perform
+
+_HEADER_BYTES = 8
+
+
+class Channel:
+    """If the socket has a timeout, no call blocks for longer: a partly sent or received message is continued later."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._outbox: deque[memoryview] = deque()
+        self._expect(None)
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._outbox.append(memoryview(len(data).to_bytes(_HEADER_BYTES) + data))
+        self.flush()
+
+    def flush(self) -> None:
+        """Sends as much of the queued messages as the peer takes."""
+        while self._outbox:
+            try:
+                sent = self.socket.send(self._outbox[0])
+            except TimeoutError:
+                return
+            self._outbox[0] = self._outbox[0][sent:]
+            if not self._outbox[0]:
+                self._outbox.popleft()
+
+    def receive(self) -> Any:
+        """The next message, or None if it is not whole yet. Raises EOFError once the peer has gone."""
+        with contextlib.suppress(TimeoutError):
+            if self._in_header:
+                self._expect(int.from_bytes(self._fill()))
+            data = self._fill()
+            self._expect(None)
+            return pickle.loads(data)
+        return None
+
+    def _expect(self, size: int | None) -> None:
+        """Prepares to receive a message of `size` bytes or, with None, the next message's length."""
+        self._in_header = size is None
+        self._buffer, self._filled = bytearray(size or _HEADER_BYTES), 0
+
+    def _fill(self) -> bytearray:
+        while self._filled < len(self._buffer):
+            count = self.socket.recv_into(memoryview(self._buffer)[self._filled :])
+            if count == 0:
+                raise EOFError
+            self._filled += count
+        return self._buffer
+
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"

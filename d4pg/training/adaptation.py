@@ -7,7 +7,7 @@ from d4pg.runtime.supervisor import Supervisor
 from d4pg.training.workers import EVALUATOR
 
 if TYPE_CHECKING:
-    from d4pg.learning.learner import Learner
+    from d4pg.algorithms.learner import Learner
 
 
 class Adaptation(Protocol):

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable
 
 from d4pg.acting.exploration import noise_share
+from d4pg.acting.jobs import Collect, Report
+from d4pg.algorithms.schedule import Limiter, UpdateSchedule
 from d4pg.config.settings import Settings
-from d4pg.envs.task import Task
-from d4pg.experience.limiter import Limiter, UpdateSchedule
 from d4pg.policy.network import Network
-from d4pg.records import Collect, Report
+from d4pg.policy.task import Task
 from d4pg.runtime.supervisor import Supervisor
 from d4pg.training.budget import Budget, Counters
 from d4pg.training.workers import agent_name

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from d4pg.acting.jobs import Episode, Evaluate, Scores
 from d4pg.config.settings import Settings
 from d4pg.console import say, warn
 from d4pg.errors import Refusal
-from d4pg.experience.statistics import Span
 from d4pg.files import Json, write_json
 from d4pg.policy.stored import StoredPolicy
-from d4pg.records import Episode, Evaluate, Scores
-from d4pg.runs.folder import CONTROLLER, RunFolder
-from d4pg.runs.tables import Row
+from d4pg.replay.statistics import Span
 from d4pg.runtime.supervisor import Supervisor
+from d4pg.storage.folder import CONTROLLER, RunFolder
+from d4pg.storage.tables import Row
 from d4pg.training.budget import Counters
 from d4pg.training.findings import Evidence
 from d4pg.training.logs import Logs

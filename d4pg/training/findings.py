@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from d4pg.console import warn
-from d4pg.runs.tables import Row
+from d4pg.storage.tables import Row
 
 _OUTLIERS_IN_FULL = 5
 _LATEST = 3  # evaluations, whose median stands for the end of the run

@@ -4,14 +4,14 @@ import dataclasses
 
 from d4pg.acting.agent import with_vector_size
 from d4pg.acting.hindsight import obstacle
+from d4pg.acting.jobs import Description
 from d4pg.algorithms import algorithm, refuse_unfit_actions
 from d4pg.config.settings import Settings
 from d4pg.console import notice, say, warn
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal
-from d4pg.learning.sizes import dense_sizes
 from d4pg.machine import available_cores
-from d4pg.records import Description
+from d4pg.networks.sizes import dense_sizes
+from d4pg.policy.task import Task
 from d4pg.training import memory
 from d4pg.training.plan import Plan
 from d4pg.training.resolve import applies

@@ -12,7 +12,7 @@ from d4pg.acting.response import ImpulseTest
 from d4pg.training.budget import Counters
 
 if TYPE_CHECKING:
-    from d4pg.learning.learner import Learner
+    from d4pg.algorithms.learner import Learner
 
 _AGES_PER_HORIZON = 2.5
 _SHORTEST, _LONGEST_AT_FIRST, _LONGEST = 5, 100, 500  # horizons, in steps

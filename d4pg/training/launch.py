@@ -19,12 +19,12 @@ from d4pg.algorithms import algorithm
 from d4pg.algorithms.spec import learner_threads
 from d4pg.console import say
 from d4pg.errors import Diverged, Refusal, RunFailed
-from d4pg.experience.demonstrations import read_demonstrations
 from d4pg.files import Json, write_json
-from d4pg.learning import startup
-from d4pg.runs.folder import EVALUATIONS, PI, RunFolder, claim_next
-from d4pg.runs.tables import Row, read_rows
+from d4pg.networks import startup
+from d4pg.replay.logs.demonstrations import read_demonstrations
 from d4pg.runtime.processes import leave_if_imported_by_worker
+from d4pg.storage.folder import EVALUATIONS, PI, RunFolder, claim_next
+from d4pg.storage.tables import Row, read_rows
 from d4pg.training.budget import Budget, Counters
 from d4pg.training.collection import Collection
 from d4pg.training.findings import findings
@@ -36,8 +36,8 @@ from d4pg.training.signals import StopSignals
 from d4pg.training.trackers.feed import TrackerFeed
 
 if TYPE_CHECKING:
-    from d4pg.experience.rollout import Rollout
-    from d4pg.learning.learner import Learner
+    from d4pg.algorithms.learner import Learner
+    from d4pg.replay.transitions import Rollout
     from d4pg.training.loop import Loop
 
 _LIBRARIES = ("tensorflow", "keras", "gymnasium", "numpy")

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from d4pg.acting.episodes import summarise
+from d4pg.acting.jobs import Episode
 from d4pg.console import progress_bar, say, warn
-from d4pg.records import Episode
-from d4pg.runs.events import EventLog
-from d4pg.runs.folder import EPISODES, EVALUATIONS, RunFolder
-from d4pg.runs.tables import Row, Table
+from d4pg.storage.events import EventLog
+from d4pg.storage.folder import EPISODES, EVALUATIONS, RunFolder
+from d4pg.storage.tables import Row, Table
 from d4pg.training.budget import Counters
 from d4pg.training.trackers.feed import TrackerFeed
 

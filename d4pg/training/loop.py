@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from d4pg.acting.jobs import Evaluate
 from d4pg.console import say
-from d4pg.records import Evaluate
-from d4pg.runs.folder import RunFolder
-from d4pg.runs.tables import Row
 from d4pg.runtime.supervisor import Finished, Lost, Supervisor
+from d4pg.storage.folder import RunFolder
+from d4pg.storage.tables import Row
 from d4pg.training.adaptation import Adaptation, Adaptations
 from d4pg.training.budget import Budget, Counters
 from d4pg.training.collection import Collection
@@ -23,7 +23,7 @@ from d4pg.training.travel import TravelPricing
 from d4pg.training.workers import EVALUATOR
 
 if TYPE_CHECKING:
-    from d4pg.learning.learner import Learner
+    from d4pg.algorithms.learner import Learner
 
 _WAIT_SECONDS = 0.05
 _UNEXPLAINED_SECONDS = 5.0

@@ -5,10 +5,10 @@ import itertools
 from d4pg.algorithms import algorithm
 from d4pg.algorithms.spec import widths
 from d4pg.config.settings import Settings
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal
-from d4pg.experience.replay import Layout
 from d4pg.machine import address_space, available_memory
+from d4pg.policy.task import Task
+from d4pg.replay.buffer import Layout
 from d4pg.training.resolve import applies
 
 _DEFAULT_REPLAY = 1_000_000

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from d4pg.console import say
 from d4pg.files import write_json
-from d4pg.runs.folder import RESULT, RunFolder
+from d4pg.storage.folder import RESULT, RunFolder
 
 
 @dataclass(frozen=True)

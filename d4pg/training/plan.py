@@ -8,15 +8,15 @@ from typing import Any
 
 from d4pg.config.settings import Settings
 from d4pg.config.values import check_values
+from d4pg.control.pi import PiController
 from d4pg.envs import naming
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal, require
 from d4pg.files import Json, to_json, user_path
-from d4pg.loops.pi import PiController
 from d4pg.policy.stored import StoredPolicy
-from d4pg.runs.checkpoints import Checkpoint
-from d4pg.runs.folder import EPISODES, EVALUATIONS
-from d4pg.runs.tables import read_rows
+from d4pg.policy.task import Task
+from d4pg.storage.checkpoints import Checkpoint
+from d4pg.storage.folder import EPISODES, EVALUATIONS
+from d4pg.storage.tables import read_rows
 from d4pg.training import resuming
 from d4pg.training.memory import refuse_too_many_agents
 from d4pg.training.resolve import AUTOMATIC, resolve

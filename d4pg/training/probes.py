@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 
+from d4pg.acting.jobs import Evaluate, Scores
 from d4pg.acting.memory_probe import MemoryProbe, is_worth_probing, poles_for
 from d4pg.console import notice, say
-from d4pg.envs.task import Task
+from d4pg.control.pi import PiController
+from d4pg.control.tuning import TunePi
 from d4pg.errors import Refusal, RunFailed
-from d4pg.loops.pi import PiController
-from d4pg.loops.tuning import TunePi
-from d4pg.records import Evaluate, Scores
+from d4pg.policy.task import Task
 from d4pg.runtime.supervisor import Finished
 from d4pg.training.plan import Plan
 from d4pg.training.resolve import applies

@@ -10,10 +10,10 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 
+from d4pg.acting.jobs import Describe
 from d4pg.config.settings import Settings
-from d4pg.envs.preprocessing import Preprocessing
-from d4pg.envs.task import Task
-from d4pg.records import Describe
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.policy.task import Task
 from d4pg.runtime.supervisor import Finished
 from d4pg.training.budget import Counters
 from d4pg.training.fitting import fit_to_memory, fit_to_task

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from d4pg.acting.episodes import summarise
-from d4pg.records import Episode
-from d4pg.runs.tables import Row
+from d4pg.acting.jobs import Episode
+from d4pg.storage.tables import Row
 
 _RUNAWAY_FACTOR = 100
 _FAULTS = ("violated", "non_finite_episodes", "runaway")  # gravest first; each is 0 for a sound policy

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from d4pg.config.settings import Settings
 from d4pg.errors import Diverged
-from d4pg.runs.folder import CHECKPOINTS, RunFolder
+from d4pg.storage.folder import CHECKPOINTS, RunFolder
 
 
 def save_anywhere(

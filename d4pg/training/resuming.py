@@ -3,21 +3,18 @@
 import json
 from pathlib import Path
 
-from d4pg.config.changes import ADDED_SETTINGS
 from d4pg.config.fields import rules
 from d4pg.config.settings import Settings
-from d4pg.config.values import check_values
+from d4pg.config.values import ADDED_SETTINGS, check_values
 from d4pg.console import notice
 from d4pg.envs import naming
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal
 from d4pg.files import Json, from_json, user_path
 from d4pg.policy.stored import StoredPolicy
-from d4pg.runs import checkpoints
-from d4pg.runs.checkpoints import Checkpoint
-from d4pg.runs.finding import runs_of
-from d4pg.runs.folder import CHECKPOINTS, POLICIES, checkpoint_folders, holds_a_run
-from d4pg.runs.lock import refuse_if_held
+from d4pg.policy.task import Task
+from d4pg.storage import checkpoints
+from d4pg.storage.checkpoints import Checkpoint
+from d4pg.storage.folder import CHECKPOINTS, POLICIES, checkpoint_folders, holds_a_run, refuse_if_held, runs_of
 from d4pg.training.resolve import BUDGET_SETTINGS, applies
 
 CODE_SETTINGS = ("ACTOR_NETWORK", "CRITIC_NETWORK", "CONTROLLER")  # may be callables, of which a file holds the name

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from d4pg.algorithms.schedule import Limiter
 from d4pg.console import notice
-from d4pg.envs import trust
+from d4pg.envs import naming
 from d4pg.errors import Refusal
-from d4pg.experience.limiter import Limiter
 from d4pg.files import to_json
-from d4pg.policy.controllers import corrected_controller
+from d4pg.policy.controller import corrected_controller
 from d4pg.policy.stored import StoredPolicy
-from d4pg.runs.checkpoints import BackgroundWriter, Checkpoint, Header, listed, write_checkpoint
-from d4pg.runs.folder import POLICIES, RunFolder
-from d4pg.runs.private import without_private_values
+from d4pg.storage.checkpoints import BackgroundWriter, Checkpoint, Header, listed, write_checkpoint
+from d4pg.storage.folder import POLICIES, RunFolder
+from d4pg.storage.opening import without_private_values
 from d4pg.training.budget import Budget, Counters
 from d4pg.training.findings import Evidence
 from d4pg.training.plan import Plan, as_json
@@ -25,7 +25,7 @@ from d4pg.training.resuming import ARCHITECTURE
 from d4pg.training.workers import evaluation_kwargs
 
 if TYPE_CHECKING:
-    from d4pg.learning.learner import Learner
+    from d4pg.algorithms.learner import Learner
 
 
 class Saver:
@@ -36,7 +36,7 @@ class Saver:
     ) -> None:
         self._plan, self._folder, self._learner = plan, folder, learner
         self._counters, self._budget, self._limiter = counters, budget, limiter
-        self._settings, self._provenance = as_json(plan.settings, plan.env_name), trust.provenance(plan.env_name)
+        self._settings, self._provenance = as_json(plan.settings, plan.env_name), naming.provenance(plan.env_name)
         self._writer = BackgroundWriter()
         self._controller = corrected_controller(plan.settings)
         up_to_date = plan.checkpoint and [plan.checkpoint.path.resolve()] == listed(folder.checkpoints)[-1:]

@@ -7,14 +7,14 @@ import numpy as np
 
 from d4pg.acting.actors import PolicyActor
 from d4pg.acting.episodes import play
+from d4pg.acting.jobs import Episode, Work
 from d4pg.envs.scenario import Scenario
 from d4pg.envs.simulator import Simulators
 from d4pg.policy.network import Network
-from d4pg.records import Episode, Work
 from d4pg.training.budget import Counters
 
 if TYPE_CHECKING:
-    from d4pg.learning.learner import Learner
+    from d4pg.algorithms.learner import Learner
 
 _AIM = 0.8  # the share of the travel budget to aim at, so that other episodes stay within it too
 _EPISODES = 4

@@ -11,15 +11,14 @@ import numpy as np
 
 from d4pg.acting.agent import Agent
 from d4pg.acting.evaluator import Evaluator
+from d4pg.acting.jobs import Work
 from d4pg.algorithms import algorithm
 from d4pg.config.settings import Settings
 from d4pg.envs.naming import name_of_callable
-from d4pg.envs.preprocessing import Preprocessing
 from d4pg.envs.simulator import SET_UP_SECONDS
 from d4pg.envs.source import EnvSource
-from d4pg.records import Work
-from d4pg.runtime.contract import Launcher, Worker
-from d4pg.runtime.inline import InlineLauncher
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.runtime.contract import InlineLauncher, Launcher, Worker
 from d4pg.runtime.processes import ProcessLauncher
 from d4pg.runtime.supervisor import Recipe, Supervisor
 

@@ -8,8 +8,8 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from d4pg.acting.episodes import summarise
 from d4pg.acting.evaluator import Evaluator
 from d4pg.acting.exploration import Noise, noise_share
-from d4pg.envs.preprocessing import Preprocessing
-from d4pg.records import Collect, Episode, Evaluate
+from d4pg.acting.jobs import Collect, Episode, Evaluate
+from d4pg.policy.preprocessing import Preprocessing
 from d4pg.training.resolve import resolve
 from d4pg.training.workers import supervise
 

@@ -7,7 +7,7 @@ from policies import task_of
 
 from d4pg.acting.episodes import finish
 from d4pg.acting.memory_probe import MemoryProbe, is_worth_probing, poles_for
-from d4pg.envs.preprocessing import Preprocessing
+from d4pg.policy.preprocessing import Preprocessing
 from utils import blind_cartpole
 
 

@@ -8,7 +8,7 @@ from simulators import Tank
 
 import d4pg
 from d4pg import Refusal
-from d4pg.records import Describe
+from d4pg.acting.jobs import Describe
 
 
 def episodes_of(steps, env=Tank, **settings):

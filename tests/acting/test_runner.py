@@ -12,9 +12,9 @@ from d4pg import Refusal
 from d4pg.acting.actors import ChoosingActor, ControllerActor
 from d4pg.acting.episodes import play, summarise
 from d4pg.acting.evaluator import Evaluator
-from d4pg.envs.preprocessing import Preprocessing
+from d4pg.acting.jobs import Describe, Evaluate, LimitResult
 from d4pg.envs.scenario import Scenario
-from d4pg.records import Describe, Evaluate, LimitResult
+from d4pg.policy.preprocessing import Preprocessing
 
 
 def commanding(*flows):

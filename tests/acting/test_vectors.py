@@ -9,7 +9,7 @@ from helpers import Rig, quick, raw_rollouts, rows, simulators_of
 
 import d4pg
 from d4pg.cli import main
-from d4pg.experience.rollout import Rollout
+from d4pg.replay.transitions import Rollout
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 

@@ -9,8 +9,8 @@ from helpers import ALGOS, Rig, quick
 import d4pg
 from d4pg.algorithms.d4pg.support import EvenSupport
 from d4pg.files import Archive, write_archive
-from d4pg.learning.networks import normalise
-from d4pg.learning.optimiser import Adam
+from d4pg.networks.builder import normalise
+from d4pg.networks.optimiser import Adam
 
 BRANCHING = dict.fromkeys(("ACTOR_NETWORK", "CRITIC_NETWORK"), "simulators:branching")
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from d4pg.algorithms.d4pg import losses
-from d4pg.learning.optimiser import Adam, Soap
+from d4pg.networks.optimiser import Adam, Soap
 
 
 def floats(*arrays):

@@ -10,8 +10,8 @@ from d4pg.algorithms.d4pg.limit_penalty import LimitPenalty
 from d4pg.algorithms.d4pg.n_step_share import NStepShare
 from d4pg.algorithms.d4pg.warm_start import SETTLING_UPDATES, Emphasis, WarmStart
 from d4pg.config.settings import Settings
-from d4pg.experience.statistics import Moments, Statistics
-from d4pg.learning.sizes import dense_sizes
+from d4pg.networks.sizes import dense_sizes
+from d4pg.replay.statistics import Moments, Statistics
 
 
 def test_a_run_from_nothing_has_no_hand_over():

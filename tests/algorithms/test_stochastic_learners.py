@@ -7,8 +7,8 @@ import tensorflow as tf
 from helpers import Rig, python, quick, rows
 
 import d4pg
-from d4pg.experience.replay import fields_of
-from d4pg.experience.returns import travel_charges
+from d4pg.replay.buffer import fields_of
+from d4pg.replay.sequences import travel_charges
 
 BRANCHING = dict.fromkeys(("ACTOR_NETWORK", "CRITIC_NETWORK"), "simulators:branching")
 

@@ -6,15 +6,15 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d4pg.acting.advantages import AdvantageBatch
 from d4pg.algorithms.a3c.gradients import actor_critic_loss
 from d4pg.algorithms.acer import losses as acer
 from d4pg.algorithms.ppo import losses as ppo
-from d4pg.envs.actions import Actions
-from d4pg.envs.preprocessing import Preprocessing
-from d4pg.envs.spaces import Box, Composite, Discrete
-from d4pg.learning.distributions import ActionDistribution
-from d4pg.learning.heads import Heads
+from d4pg.networks.distributions import ActionDistribution
+from d4pg.networks.heads import Heads
+from d4pg.policy.actions import Actions
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.policy.spaces import Box, Composite, Discrete
+from d4pg.replay.sequences import AdvantageBatch
 
 
 def floats(*arrays):

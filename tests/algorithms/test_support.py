@@ -3,8 +3,8 @@ import pytest
 from helpers import Rig, quick, rollout_of
 
 from d4pg.algorithms.d4pg.support import EvenSupport, FocusedSupport, carry_over
-from d4pg.experience.statistics import Moments, RunningReturns, Span, Statistics
-from d4pg.policy.operations import softmax
+from d4pg.policy.graph import softmax
+from d4pg.replay.statistics import Moments, RunningReturns, Span, Statistics
 
 
 def seen(*rewards):

@@ -2,7 +2,7 @@ import control
 import numpy as np
 import pytest
 
-from d4pg.commands.scoring.control_figures import Response, control_figures, sensor_noise, unsettled_share
+from d4pg.control.signoff.control_figures import Response, control_figures, sensor_noise, unsettled_share
 
 
 @pytest.mark.parametrize("damping", [0.15, 0.4, 0.7, 1.5])

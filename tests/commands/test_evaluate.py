@@ -14,9 +14,9 @@ from scored import Lag, Pi, Unseeded, return_of, save_idle_policy
 
 import d4pg
 from d4pg.cli import main
-from d4pg.commands.scoring.margins import Outcome, find_margins
-from d4pg.commands.scoring.scores import half_width
-from d4pg.commands.scoring.tables import with_interval
+from d4pg.control.signoff.margins import Outcome, find_margins
+from d4pg.control.signoff.scores import half_width
+from d4pg.control.signoff.tables import with_interval
 from d4pg.policy.stored import StoredPolicy
 
 ON_LAG = {"ENV": Lag, "NUM_AGENTS": 1}

@@ -19,8 +19,8 @@ import d4pg
 from d4pg.cli import main
 from d4pg.commands.export import c_operations, export, to_c, to_onnx
 from d4pg.commands.export.model import Model
-from d4pg.envs.pid import PidGains
-from d4pg.policy.operations import NUMPY
+from d4pg.policy.graph import NUMPY
+from d4pg.policy.preprocessing import PidGains
 from d4pg.policy.stored import StoredPolicy
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]

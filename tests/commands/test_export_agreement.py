@@ -16,10 +16,9 @@ import d4pg
 from d4pg.acting.actors import PolicyActor
 from d4pg.acting.episodes import play
 from d4pg.commands.export import export, to_c, to_fmu
-from d4pg.envs.pid import PidGains
-from d4pg.envs.preprocessing import Preprocessing
 from d4pg.envs.scenario import Scenario
 from d4pg.policy import signals
+from d4pg.policy.preprocessing import PidGains, Preprocessing
 
 STEPS = 13
 WITHOUT_SHRINKING = [Phase.explicit, Phase.generate]  # which would export hundreds of times

@@ -6,14 +6,14 @@ import pytest
 from policies import task_of
 from scored import Lag, Marked, save_idle_policy
 
+from d4pg.acting.jobs import Episode, LimitResult
 from d4pg.cli import main
 from d4pg.commands.report.report import report as write_report
-from d4pg.commands.scoring.contenders import Contender
-from d4pg.commands.scoring.margins import Margins
-from d4pg.commands.scoring.scores import scores_of
-from d4pg.commands.scoring.trial import Request, Side
-from d4pg.commands.scoring.verdict import verdict
-from d4pg.records import Episode, LimitResult
+from d4pg.control.signoff.contenders import Contender
+from d4pg.control.signoff.margins import Margins
+from d4pg.control.signoff.scores import scores_of
+from d4pg.control.signoff.trial import Request, Side
+from d4pg.control.signoff.verdict import verdict
 
 HOT, COOL = ({"wall": LimitResult(value > 300, value, value - 300)} for value in (310, 290))
 AMPLE, THIN = Margins(50, (0.5, 2.0), 6), Margins(50, (0.5, 1.1), 6)

@@ -6,7 +6,7 @@ from helpers import Rig, quick, raw_rollouts, simulators_of
 from simulators import Scripted
 
 from d4pg import Refusal
-from d4pg.envs.masks import mask_in, read_mask
+from d4pg.policy.actions import mask_in, read_mask
 
 TWO, VALVE = spaces.Discrete(2), spaces.Box(0, 1, (1,))
 

@@ -11,9 +11,9 @@ from simulators import Scripted, Tracking
 
 from d4pg import Refusal
 from d4pg.envs import naming
-from d4pg.envs.preprocessing import Preprocessing
 from d4pg.envs.simulator import UNDECLARED_LIMIT, numbers_in
 from d4pg.envs.snake import Snake
+from d4pg.policy.preprocessing import Preprocessing
 
 NOTHING = np.zeros(1, np.float32)
 

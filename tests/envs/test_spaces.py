@@ -6,8 +6,8 @@ from helpers import simulator_of
 from simulators import Mixed, Scripted
 
 from d4pg import Refusal
-from d4pg.envs.actions import Actions
-from d4pg.envs.preprocessing import Preprocessing
+from d4pg.policy.actions import Actions
+from d4pg.policy.preprocessing import Preprocessing
 
 
 def observed(space, observation, **controls):

@@ -3,13 +3,13 @@ import pytest
 from gymnasium import spaces
 from policies import random_policy, task_of
 
-from d4pg.envs.controller import Controller
-from d4pg.envs.pid import PidGains
 from d4pg.errors import Refusal
 from d4pg.policy import signals
+from d4pg.policy.controller import Controller
+from d4pg.policy.deployed import Policy, needs_controller
+from d4pg.policy.graph import NUMPY
 from d4pg.policy.law import ControlLaw, replay_log
-from d4pg.policy.operations import NUMPY
-from d4pg.policy.runner import Policy, needs_controller
+from d4pg.policy.preprocessing import PidGains
 from d4pg.policy.step import batch_graph, step_graph, take_over_graph
 
 VALVES = spaces.Box(np.float32([0, -2]), np.float32([100, 6]))

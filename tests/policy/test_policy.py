@@ -17,8 +17,8 @@ from policies import random_policy, task_of
 
 import d4pg
 from d4pg import user_code
-from d4pg.envs.pid import PidGains
-from d4pg.policy import controllers, signals
+from d4pg.policy import controller, signals
+from d4pg.policy.preprocessing import PidGains
 from d4pg.policy.stored import StoredPolicy
 
 TRACKED = {"tracking": ((0, 1),), "memory": (0.0, 0.9)}
@@ -163,9 +163,7 @@ def scaled(observation, gain):
 def test_a_correction_knows_its_controller():
     def load(trained_with, given):
         stored = random_policy(task_of(residual=0.2))
-        return d4pg.load_policy(
-            saved(dataclasses.replace(stored, controller=controllers.identify(trained_with))), given
-        )
+        return d4pg.load_policy(saved(dataclasses.replace(stored, controller=controller.identify(trained_with))), given)
 
     used, by_two = Proportional(), functools.partial(scaled, gain=2)
     load(Proportional, used)([1, 0, 0])
@@ -297,10 +295,10 @@ def test_a_retuned_controller_is_noticed_however_it_keeps_its_gains(source):
         Path(f"law_{gain}.py").write_text(source.format(gain))
         return user_code.import_file(Path(f"law_{gain}.py")).law
 
-    trained_with = controllers.identify(first := law(1))
+    trained_with = controller.identify(first := law(1))
     (first() if isinstance(first, type) else first)(1.0)
-    assert controllers.difference(trained_with, first) is None
-    assert "changed since" in controllers.difference(trained_with, law(2))
+    assert controller.difference(trained_with, first) is None
+    assert "changed since" in controller.difference(trained_with, law(2))
 
 
 def test_a_name_that_begins_with_a_tilde_is_a_name_unless_it_is_a_home():

@@ -5,7 +5,7 @@ import contract
 import numpy as np
 import pytest
 
-from d4pg.runtime.inline import InlineLauncher
+from d4pg.runtime.contract import InlineLauncher
 from d4pg.runtime.processes import ProcessLauncher
 from d4pg.runtime.supervisor import Lost
 

@@ -7,9 +7,9 @@ import pytest
 from helpers import Rig, finish, quick, rows, simulators_of
 
 import d4pg
+from d4pg.acting.jobs import Episode
 from d4pg.acting.response import ImpulseTest
-from d4pg.envs.preprocessing import Preprocessing
-from d4pg.records import Episode
+from d4pg.policy.preprocessing import Preprocessing
 from d4pg.training.budget import Counters
 from d4pg.training.horizon import mean_age, suitable_horizon
 from d4pg.training.travel import TravelPricing, next_weight

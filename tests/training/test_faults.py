@@ -15,7 +15,7 @@ import d4pg
 from d4pg.algorithms.d4pg.learner import D4PG
 from d4pg.cli import main
 from d4pg.policy.stored import StoredPolicy
-from d4pg.runs import checkpoints
+from d4pg.storage import checkpoints
 
 pytestmark = pytest.mark.slow
 

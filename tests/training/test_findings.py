@@ -7,13 +7,13 @@ from simulators import Tripping
 
 import d4pg
 from d4pg.acting.actors import ControllerActor
-from d4pg.acting.chatter import chatter
 from d4pg.acting.episodes import finish, play
-from d4pg.envs.preprocessing import Preprocessing
+from d4pg.acting.jobs import Episode
+from d4pg.acting.measures import chatter
 from d4pg.envs.scenario import Scenario
 from d4pg.envs.source import EnvSource
+from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.stored import StoredPolicy
-from d4pg.records import Episode
 from d4pg.training.findings import Evidence, findings
 from d4pg.training.ranking import rank, runaway_share, score
 from utils.benchmarks import loop_plants

@@ -10,8 +10,8 @@ from helpers import ENVIRONMENT, Rig, command, quick, read_json
 
 import d4pg
 from d4pg import machine
+from d4pg.acting.jobs import Description
 from d4pg.algorithms import algorithm
-from d4pg.records import Description
 from d4pg.training import fitting
 from d4pg.training.budget import Budget, Counters
 from d4pg.training.plan import make_plan

@@ -8,7 +8,7 @@ from helpers import Rig, quick, read_json, rows, scalars
 import d4pg
 from d4pg.algorithms.d4pg import warm_start
 from d4pg.cli import main
-from d4pg.runs import checkpoints
+from d4pg.storage import checkpoints
 
 pytestmark = pytest.mark.slow
 

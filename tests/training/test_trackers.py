@@ -11,7 +11,7 @@ from helpers import ROOT, TESTS, quick, read_json, rows, wait_for
 import d4pg
 from d4pg.config.settings import Settings
 from d4pg.files import to_json
-from d4pg.runs.folder import RunFolder
+from d4pg.storage.folder import RunFolder
 from d4pg.training.trackers import clients, feed
 
 pytestmark = pytest.mark.slow

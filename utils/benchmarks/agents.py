@@ -13,16 +13,16 @@ import time
 import numpy as np
 import threadpoolctl
 
+from d4pg.acting.jobs import Describe
 from d4pg.algorithms.d4pg.spec import SPEC
 from d4pg.config.params_file import parse_assignments
 from d4pg.config.settings import Settings
-from d4pg.envs.task import Task
-from d4pg.experience.replay import Replay
-from d4pg.learning.sizes import dense_sizes
+from d4pg.networks.sizes import dense_sizes
 from d4pg.policy.graph import Symbol, apply, trace
 from d4pg.policy.layers import LAYER_NORM_EPSILON, standardise
 from d4pg.policy.network import Network, Normaliser
-from d4pg.records import Describe
+from d4pg.policy.task import Task
+from d4pg.replay.buffer import Replay
 from d4pg.runtime.supervisor import Finished
 from d4pg.training.budget import Budget, Counters
 from d4pg.training.collection import Collection

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import threadpoolctl
 
+from d4pg.acting.jobs import Collect, Describe
 from d4pg.algorithms import algorithm
-from d4pg.learning import startup
-from d4pg.records import Collect, Describe
+from d4pg.networks import startup
 from d4pg.runtime.supervisor import Finished
 from d4pg.training.resolve import resolve
 from d4pg.training.workers import agent_name, supervise

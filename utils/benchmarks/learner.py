@@ -12,18 +12,18 @@ from collections.abc import Callable
 import numpy as np
 import threadpoolctl
 
+from d4pg.acting.jobs import Report
 from d4pg.algorithms import algorithm
 from d4pg.config.params_file import parse_assignments
 from d4pg.config.settings import Settings
 from d4pg.config.values import check_values
-from d4pg.envs.preprocessing import Preprocessing
-from d4pg.envs.spaces import action_box, observation_box
-from d4pg.envs.task import Task
-from d4pg.experience.rollout import Rollout
-from d4pg.experience.tally import Tally
-from d4pg.learning import startup
-from d4pg.learning.sizes import dense_sizes
-from d4pg.records import Report
+from d4pg.networks import startup
+from d4pg.networks.sizes import dense_sizes
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.policy.spaces import action_box, observation_box
+from d4pg.policy.task import Task
+from d4pg.replay.statistics import Tally
+from d4pg.replay.transitions import Rollout
 from d4pg.training.resolve import resolve
 
 OBSERVATIONS, ACTIONS = 24, 4  # BipedalWalker's

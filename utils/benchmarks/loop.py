@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import d4pg
-from d4pg.learning import startup
+from d4pg.networks import startup
 
 SETTINGS = {"ENV": "LunarLanderContinuous-v3", "MAX_ENV_STEPS": 40_000}
 SETTLED = 8000  # steps, by which the warm-up and the compilation are over

@@ -8,12 +8,12 @@ import numpy as np
 
 import d4pg
 from d4pg.acting.episodes import finish
+from d4pg.control.pi import PiController
+from d4pg.control.plants.loop import Conditions
+from d4pg.control.tuning import tune
 from d4pg.envs.adapter import AnyEnv
-from d4pg.envs.preprocessing import Preprocessing
-from d4pg.envs.task import Task
-from d4pg.loops.loop import Conditions
-from d4pg.loops.pi import PiController
-from d4pg.loops.tuning import tune
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.policy.task import Task
 
 _SETTLING_EPISODES = 3  # how long the offset has to vanish, in lengths of an episode
 

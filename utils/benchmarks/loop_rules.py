@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d4pg.envs.pid import PidGains
-from d4pg.loops.pi import PiController
+from d4pg.control.pi import PiController
+from d4pg.policy.preprocessing import PidGains
 from utils.benchmarks.loop_measures import score, tuned
 from utils.benchmarks.loop_plants import LOOPS
 

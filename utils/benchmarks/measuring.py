@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from d4pg.files import Json
-from d4pg.runs.folder import read_json
-from d4pg.runs.tables import read_rows
+from d4pg.storage.folder import read_json
+from d4pg.storage.tables import read_rows
 
 RESULTS = Path(__file__).resolve().parents[2] / "docs" / "results"
 

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from d4pg.config.settings import Settings
-from d4pg.learning.startup import OPTIONAL_IMPORTS
+from d4pg.networks.startup import OPTIONAL_IMPORTS
 from utils.benchmarks import measuring
 
 RESULTS = measuring.RESULTS / "time_to_target.jsonl"

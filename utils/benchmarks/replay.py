@@ -12,13 +12,13 @@ from typing import Any
 import psutil
 import threadpoolctl
 
+from d4pg.acting.jobs import Report
 from d4pg.algorithms import algorithm
-from d4pg.envs.preprocessing import Preprocessing
 from d4pg.envs.source import EnvSource
 from d4pg.files import write_archive
-from d4pg.learning import startup
-from d4pg.records import Report
-from d4pg.runs.checkpoints import BackgroundWriter
+from d4pg.networks import startup
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.storage.checkpoints import BackgroundWriter
 from d4pg.training.resolve import resolve
 from utils.benchmarks.learner import random_report, seconds
 

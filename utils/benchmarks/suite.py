@@ -13,7 +13,7 @@ from pathlib import Path
 
 from d4pg.config.params_file import parse_assignments
 from d4pg.files import Json
-from d4pg.runs.folder import read_json
+from d4pg.storage.folder import read_json
 from utils.benchmarks import measuring
 from utils.benchmarks.cases import CASES, GROUPS
 from utils.benchmarks.suite_report import report

@@ -8,7 +8,7 @@ import statistics
 import numpy as np
 import threadpoolctl
 
-from d4pg.experience.replay import Layout, Replay
+from d4pg.replay.buffer import Layout, Replay
 from utils.benchmarks.learner import seconds
 
 SIZE, BATCH = 1_000_000, 256

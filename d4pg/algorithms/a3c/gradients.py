@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from d4pg.acting.advantages import AdvantageBatch, AdvantagePacker
 from d4pg.algorithms.a3c.config import A3CConfig
-from d4pg.envs.task import Task
-from d4pg.experience.replay import fields_of
-from d4pg.experience.rollout import Rollout
-from d4pg.learning.compiling import compiled
-from d4pg.learning.distributions import ActionDistribution
-from d4pg.learning.operations import TENSORFLOW
-from d4pg.learning.stochastic import Forward, Function, masked_mean, value_loss
+from d4pg.algorithms.stochastic import Forward, Function, masked_mean, value_loss
+from d4pg.networks.compiling import compiled
+from d4pg.networks.distributions import ActionDistribution
+from d4pg.networks.heads import TENSORFLOW
 from d4pg.policy.graph import Graph
 from d4pg.policy.network import Network, Normaliser
+from d4pg.policy.task import Task
+from d4pg.replay.buffer import fields_of
+from d4pg.replay.sequences import AdvantageBatch, AdvantagePacker
+from d4pg.replay.transitions import Rollout
 
 METRICS = ("loss/actor", "loss/critic", "policy/entropy")
 

@@ -4,11 +4,11 @@ import numpy as np
 import tensorflow as tf
 
 from d4pg.algorithms.a3c.gradients import METRICS, Gradient, split_like
+from d4pg.algorithms.schedule import UpdateSchedule
+from d4pg.algorithms.stochastic import StochasticLearner
 from d4pg.config.settings import Settings
-from d4pg.envs.task import Task
-from d4pg.experience.limiter import UpdateSchedule
-from d4pg.learning.compiling import compiled
-from d4pg.learning.stochastic import StochasticLearner
+from d4pg.networks.compiling import compiled
+from d4pg.policy.task import Task
 
 
 class A3C(StochasticLearner):

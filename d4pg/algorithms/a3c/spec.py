@@ -2,12 +2,12 @@
 
 from d4pg.acting.agent import Packer
 from d4pg.algorithms.a3c.config import A3CConfig
+from d4pg.algorithms.schedule import UpdateSchedule
 from d4pg.algorithms.spec import STOCHASTIC_DEFAULTS, Algorithm, whole_rows
 from d4pg.config.settings import Settings
-from d4pg.envs.spaces import Box, Discrete, Space
-from d4pg.envs.task import Task
-from d4pg.experience.limiter import UpdateSchedule
-from d4pg.learning import startup
+from d4pg.networks import startup
+from d4pg.policy.spaces import Box, Discrete, Space
+from d4pg.policy.task import Task
 
 
 class A3CSpec(Algorithm):

@@ -8,17 +8,17 @@ import tensorflow as tf
 from d4pg.algorithms.acer import losses
 from d4pg.algorithms.acer.config import ACERConfig
 from d4pg.algorithms.acer.spec import SPEC
+from d4pg.algorithms.schedule import UpdateSchedule
+from d4pg.algorithms.stochastic import ActorCritic, StochasticLearner, masked_mean, value_loss
 from d4pg.config.settings import Settings
-from d4pg.envs.task import Task
-from d4pg.experience.frames import Framed
-from d4pg.experience.limiter import UpdateSchedule
-from d4pg.experience.replay import Replay, fields_of
-from d4pg.experience.returns import travel_charges
-from d4pg.learning.compiling import compiled
-from d4pg.learning.optimiser import move_towards
-from d4pg.learning.stochastic import ActorCritic, StochasticLearner, masked_mean, value_loss
+from d4pg.networks.compiling import compiled
+from d4pg.networks.optimiser import move_towards
 from d4pg.policy.network import Normaliser
 from d4pg.policy.stored import StoredPolicy
+from d4pg.policy.task import Task
+from d4pg.replay.buffer import Replay, fields_of
+from d4pg.replay.frames import Framed
+from d4pg.replay.sequences import travel_charges
 
 _METRICS = ("loss/critic", "policy/entropy", "policy/kl_from_average", "policy/truncated_share")
 _LEAST_PROBABILITY = 1e-6  # added to each, since the gradient divides by them

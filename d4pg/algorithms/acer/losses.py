@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from d4pg.experience.returns import LARGEST_TD_ERROR
+from d4pg.replay.sequences import LARGEST_TD_ERROR
 
 
 def retrace(

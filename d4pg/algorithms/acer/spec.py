@@ -1,15 +1,15 @@
 """ACER's defaults and schedule, and what its agents send."""
 
 from d4pg.acting.agent import Packer
+from d4pg.algorithms.schedule import UpdateSchedule
 from d4pg.algorithms.spec import SMALL_NETWORKS, STOCHASTIC_DEFAULTS, Algorithm, frames_once, whole_rows
 from d4pg.config.settings import Settings
-from d4pg.envs.spaces import Discrete, Space
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal
-from d4pg.experience.frames import frame_type
-from d4pg.experience.limiter import UpdateSchedule
-from d4pg.experience.replay import Layout
-from d4pg.experience.sequences import SequencePacker, sequence_type
+from d4pg.policy.spaces import Discrete, Space
+from d4pg.policy.task import Task
+from d4pg.replay.buffer import Layout
+from d4pg.replay.frames import frame_type
+from d4pg.replay.sequences import SequencePacker, sequence_type
 
 
 class ACERSpec(Algorithm):

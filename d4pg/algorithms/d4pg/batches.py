@@ -9,11 +9,10 @@ import numpy as np
 from d4pg.algorithms.d4pg.config import D4PGConfig
 from d4pg.algorithms.d4pg.spec import SPEC
 from d4pg.config.settings import Settings
-from d4pg.envs.task import Task
-from d4pg.experience.nstep import bootstrap_observations, discounted
-from d4pg.experience.replay import Replay
-from d4pg.experience.rollout import joined
 from d4pg.files import Arrays
+from d4pg.policy.task import Task
+from d4pg.replay.buffer import Replay
+from d4pg.replay.transitions import bootstrap_observations, discounted, joined
 
 PAIRED_EVERY = 4  # one row in this many brings its next observation, from which the change of action is found
 _LEAST_CLONED_SHARE = 0.1  # of a batch; with fewer targets, the cloning loss fades and their weights stop growing

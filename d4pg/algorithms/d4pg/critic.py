@@ -16,10 +16,10 @@ from d4pg.algorithms.d4pg.networks import Networks
 from d4pg.algorithms.d4pg.support import EvenSupport, FocusedSupport, Grid, carry_over
 from d4pg.config.settings import Settings
 from d4pg.console import warn
-from d4pg.experience.statistics import Span, Statistics
 from d4pg.files import Json
-from d4pg.learning.networks import Tensors
-from d4pg.learning.optimiser import Adam, Soap
+from d4pg.networks.builder import Tensors
+from d4pg.networks.optimiser import Adam, Soap
+from d4pg.replay.statistics import Span, Statistics
 
 _BOOST, _BOOST_UPDATES = 6.0, 400
 _OVERFLOW_UPDATES = 256  # over which the mass beyond the edges is averaged

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from d4pg.acting.exploration import between
+from d4pg.acting.jobs import Report
 from d4pg.algorithms.d4pg.batches import Batch, BatchSource, Sample
 from d4pg.algorithms.d4pg.config import D4PGConfig
 from d4pg.algorithms.d4pg.critic import Critic, support_for
@@ -16,21 +17,19 @@ from d4pg.algorithms.d4pg.n_step_share import NStepShare
 from d4pg.algorithms.d4pg.networks import Networks
 from d4pg.algorithms.d4pg.update import Coefficients, Results, Update
 from d4pg.algorithms.d4pg.warm_start import WarmStart
+from d4pg.algorithms.learner import Learner
+from d4pg.algorithms.schedule import UpdateSchedule
 from d4pg.config.settings import Settings
-from d4pg.envs.task import Task
-from d4pg.experience.frames import Framed
-from d4pg.experience.limiter import UpdateSchedule
-from d4pg.experience.nstep import NStepPacker
-from d4pg.experience.replay import Replay
-from d4pg.experience.rollout import Rollout
-from d4pg.experience.tally import Tally
 from d4pg.files import Arrays, Json
-from d4pg.learning.compiling import compiled
-from d4pg.learning.learner import Learner
-from d4pg.learning.optimiser import move_towards
+from d4pg.networks.compiling import compiled
+from d4pg.networks.optimiser import move_towards
 from d4pg.policy.network import Network
 from d4pg.policy.stored import StoredPolicy
-from d4pg.records import Report
+from d4pg.policy.task import Task
+from d4pg.replay.buffer import Replay
+from d4pg.replay.frames import Framed
+from d4pg.replay.statistics import Tally
+from d4pg.replay.transitions import NStepPacker, Rollout
 
 _MOST_LOGGED_WEIGHT = 2000  # steps: a long log of a plant at rest must not outweigh the simulator in the normaliser
 _SMOOTHNESS_RAMP_UPDATES = 6000  # at full weight from the start, it would keep a policy from finding what pays

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from d4pg.experience.statistics import Moments, Span, Statistics
 from d4pg.files import Json
+from d4pg.replay.statistics import Moments, Span, Statistics
 
 _MARGIN = 0.2  # in standard deviations of the limited signal: the penalty begins this far inside the bound
 _SLOPE = 20.0  # standard deviations of the reward, for each standard deviation of the signal

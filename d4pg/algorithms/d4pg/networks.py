@@ -4,9 +4,9 @@ import numpy as np
 import tensorflow as tf
 
 from d4pg.config.settings import Settings
-from d4pg.envs.task import Task
-from d4pg.learning.networks import Builder, Tensors
-from d4pg.learning.sizes import dense_sizes
+from d4pg.networks.builder import Builder, Tensors
+from d4pg.networks.sizes import dense_sizes
+from d4pg.policy.task import Task
 
 
 class Networks:

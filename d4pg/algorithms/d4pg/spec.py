@@ -8,15 +8,15 @@ from d4pg.acting.hindsight import Hindsight, obstacle
 from d4pg.acting.runaway import RunawayGuard
 from d4pg.algorithms.d4pg.config import stored_steps
 from d4pg.algorithms.d4pg.warm_start import WarmStart
+from d4pg.algorithms.schedule import UpdateSchedule
 from d4pg.algorithms.spec import Algorithm, frames_once, learner_threads, whole_rows, work_per_step
 from d4pg.config.settings import Settings
-from d4pg.envs.actions import Actions
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal
-from d4pg.experience.frames import frame_type, stored_type
-from d4pg.experience.limiter import UpdateSchedule
-from d4pg.experience.nstep import NStepPacker, transition_type
-from d4pg.experience.replay import Layout
+from d4pg.policy.actions import Actions
+from d4pg.policy.task import Task
+from d4pg.replay.buffer import Layout
+from d4pg.replay.frames import frame_type, stored_type
+from d4pg.replay.transitions import NStepPacker, transition_type
 
 USUAL_RATIO = 4.0  # environment steps per update
 _MOST_UPDATES_PER_CALL = 48

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d4pg.experience.statistics import Span, Statistics
 from d4pg.files import Json
+from d4pg.replay.statistics import Span, Statistics
 
 _MARGIN = 0.15  # of the range of the returns seen: the room on each side, and the step by which an edge gives way
 _MOST_OVERFLOW = 0.05  # the share of the targets' mass beyond an edge at which that edge gives way

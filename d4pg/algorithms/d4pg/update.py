@@ -10,12 +10,11 @@ from d4pg.algorithms.d4pg.config import D4PGConfig
 from d4pg.algorithms.d4pg.critic import Critic, Target
 from d4pg.algorithms.d4pg.networks import Networks
 from d4pg.algorithms.d4pg.support import Grid
-from d4pg.envs.task import Task
-from d4pg.learning.action_map import DifferentiableActionMap
-from d4pg.learning.heads import Heads
-from d4pg.learning.networks import Tensors, normalise
-from d4pg.learning.optimiser import Adam, Soap, move_towards
+from d4pg.networks.builder import Tensors, normalise
+from d4pg.networks.heads import DifferentiableActionMap, Heads
+from d4pg.networks.optimiser import Adam, Soap, move_towards
 from d4pg.policy.network import Normaliser
+from d4pg.policy.task import Task
 
 
 class Coefficients(NamedTuple):

@@ -5,18 +5,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from d4pg.acting.advantages import AdvantageBatch, Estimates
 from d4pg.algorithms.ppo import losses
 from d4pg.algorithms.ppo.config import PPOConfig
+from d4pg.algorithms.schedule import UpdateSchedule
+from d4pg.algorithms.stochastic import StochasticLearner, masked_mean, value_loss
 from d4pg.config.settings import Settings
-from d4pg.envs.task import Task
-from d4pg.experience.limiter import UpdateSchedule
-from d4pg.experience.replay import fields_of
-from d4pg.experience.rollout import joined, padded
-from d4pg.experience.sequences import cut
-from d4pg.learning.compiling import compiled
-from d4pg.learning.stochastic import StochasticLearner, masked_mean, value_loss
+from d4pg.networks.compiling import compiled
 from d4pg.policy.network import Normaliser
+from d4pg.policy.task import Task
+from d4pg.replay.buffer import fields_of
+from d4pg.replay.sequences import AdvantageBatch, Estimates, cut
+from d4pg.replay.transitions import joined, padded
 
 _METRICS = ("loss/actor", "loss/critic", "policy/entropy", "policy/kl", "policy/clipped_share")
 _PENALTY_RANGE = (1e-4, 1e4)

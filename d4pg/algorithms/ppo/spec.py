@@ -1,13 +1,13 @@
 """PPO's defaults and schedule, and what its agents send."""
 
-from d4pg.acting.advantages import AdvantagePacker
 from d4pg.acting.agent import Packer
 from d4pg.algorithms.ppo.config import PPOConfig
+from d4pg.algorithms.schedule import UpdateSchedule
 from d4pg.algorithms.spec import SMALL_NETWORKS, STOCHASTIC_DEFAULTS, Algorithm, whole_rows
 from d4pg.config.settings import Settings
-from d4pg.envs.task import Task
 from d4pg.errors import Refusal
-from d4pg.experience.limiter import UpdateSchedule
+from d4pg.policy.task import Task
+from d4pg.replay.sequences import AdvantagePacker
 
 
 class PPOSpec(Algorithm):

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d4pg.policy.graph import Graph
-from d4pg.policy.operations import Shape
+from d4pg.policy.graph import Graph, Shape
 
 
 class Array(NamedTuple):

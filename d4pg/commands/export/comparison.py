@@ -7,8 +7,8 @@ import numpy as np
 
 from d4pg.commands.export.description import Description
 from d4pg.commands.export.model import Model, Runner
-from d4pg.envs.heads import Choices
-from d4pg.policy.operations import NUMPY
+from d4pg.policy.graph import NUMPY
+from d4pg.policy.heads import Choices
 from d4pg.policy.signals import Signal, flat_layout
 from d4pg.policy.step import input_names, step_graph, takes_stacked_frames
 from d4pg.policy.stored import StoredPolicy

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from d4pg.policy import signals
-from d4pg.policy.runner import needs_controller
+from d4pg.policy.deployed import needs_controller
 from d4pg.policy.signals import Signal
 from d4pg.policy.stored import StoredPolicy
 

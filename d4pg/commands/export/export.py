@@ -14,7 +14,7 @@ from d4pg.commands.export.model import Model, Runner
 from d4pg.console import notice
 from d4pg.errors import Refusal, RunFailed, require
 from d4pg.files import user_path
-from d4pg.learning import startup
+from d4pg.networks import startup
 from d4pg.policy.stored import StoredPolicy
 
 FORMATS = ("savedmodel", "litert", "onnx", "keras", "c", "fmu")

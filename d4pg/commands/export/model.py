@@ -6,9 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from d4pg.envs.spaces import Composite
-from d4pg.policy.graph import Symbol, apply, join, trace
-from d4pg.policy.operations import Shape
+from d4pg.policy.graph import Shape, Symbol, apply, join, trace
+from d4pg.policy.spaces import Composite
 from d4pg.policy.step import batch_graph
 from d4pg.policy.stored import StoredPolicy
 

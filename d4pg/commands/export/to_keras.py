@@ -8,7 +8,7 @@ import numpy as np
 from keras import layers, ops
 
 from d4pg.commands.export.model import LARGEST_SQUARE, Model, Runner
-from d4pg.learning.networks import Tensor, our_keras_settings
+from d4pg.networks.builder import Tensor, our_keras_settings
 
 
 def _with_kernel(layer: keras.layers.Layer, x: Tensor, kernel: np.ndarray) -> Tensor:

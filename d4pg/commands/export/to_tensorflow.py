@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from d4pg.commands.export.model import LARGEST_SQUARE, Model, Runner
-from d4pg.learning.operations import TENSORFLOW
+from d4pg.networks.heads import TENSORFLOW
 
 
 def _multiply(x: tf.Tensor | np.ndarray, y: tf.Tensor | np.ndarray) -> tf.Tensor:

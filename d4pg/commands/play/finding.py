@@ -9,9 +9,8 @@ from d4pg.envs.naming import canonical_name, folder_name
 from d4pg.errors import Refusal
 from d4pg.files import user_path
 from d4pg.policy.stored import StoredPolicy, policy_file
-from d4pg.runs.checkpoints import updates_in
-from d4pg.runs.finding import runs_of, runs_root
-from d4pg.runs.folder import POLICIES, checkpoint_folders
+from d4pg.storage.checkpoints import updates_in
+from d4pg.storage.folder import POLICIES, checkpoint_folders, runs_of, runs_root
 
 SHIPPED = Path("data", "pretrained")
 

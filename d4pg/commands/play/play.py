@@ -9,8 +9,8 @@ import numpy as np
 
 from d4pg.acting import episodes
 from d4pg.acting.episodes import finish, take_warnings
+from d4pg.acting.jobs import Episode
 from d4pg.acting.runner import Step
-from d4pg.commands.opening import Opened
 from d4pg.commands.play.finding import SHIPPED, find_policy
 from d4pg.commands.play.recording import Recording
 from d4pg.commands.play.steering import Quit, Steering
@@ -25,8 +25,8 @@ from d4pg.errors import Refusal
 from d4pg.files import Json, user_path
 from d4pg.policy.network import Network
 from d4pg.policy.stored import StoredPolicy
-from d4pg.records import Episode
-from d4pg.runs.folder import POLICIES
+from d4pg.storage.folder import POLICIES
+from d4pg.storage.opening import Opened
 
 _WHICH_POLICY = ("ACTOR_MODEL_DIR", "RUN_DIR")
 

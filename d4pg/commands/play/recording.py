@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from d4pg.acting.jobs import Trace
 from d4pg.acting.runner import Step
 from d4pg.commands.play import pictures
 from d4pg.commands.play.steering import Estimate
 from d4pg.commands.play.video import Gif, Mp4, at_size, writer_for
 from d4pg.config.settings import PlaySettings
 from d4pg.policy.stored import StoredPolicy
-from d4pg.records import Trace
 
 _MOST_TRACED_EPISODES = 5
 

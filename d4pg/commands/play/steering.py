@@ -8,9 +8,9 @@ import numpy as np
 
 from d4pg.acting.actors import LawActor
 from d4pg.config.settings import PlaySettings
-from d4pg.envs.spaces import Discrete
+from d4pg.policy.graph import softmax
 from d4pg.policy.network import Network
-from d4pg.policy.operations import softmax
+from d4pg.policy.spaces import Discrete
 
 
 class Quit(Exception):

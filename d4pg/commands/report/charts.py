@@ -7,13 +7,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
+from d4pg.acting.jobs import Trace
 from d4pg.commands import plot, traces
-from d4pg.commands.scoring.margins import COST_FACTOR, Outcome
-from d4pg.commands.scoring.tables import label
-from d4pg.commands.scoring.trial import Side
-from d4pg.envs.task import Task
-from d4pg.records import Trace
-from d4pg.runs.tables import Row
+from d4pg.control.signoff.margins import COST_FACTOR, Outcome
+from d4pg.control.signoff.tables import label
+from d4pg.control.signoff.trial import Side
+from d4pg.policy.task import Task
+from d4pg.storage.tables import Row
 
 _WIDTH = 10.5  # inches
 _MOST_SIGNALS, _MOST_ACTIONS = 8, 6

@@ -8,8 +8,8 @@ from html import escape
 
 from matplotlib.figure import Figure
 
-from d4pg.commands.scoring.tables import Table
-from d4pg.commands.scoring.verdict import Verdict
+from d4pg.control.signoff.tables import Table
+from d4pg.control.signoff.verdict import Verdict
 
 SIGNATURE = '<meta name="generator" content="d4pg report">'  # tells a report from a file that must not be replaced
 _STYLE = """

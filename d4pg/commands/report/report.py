@@ -7,22 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
+from d4pg.acting.jobs import Episode, Trace
 from d4pg.commands.report import charts, html
-from d4pg.commands.scoring import tables
-from d4pg.commands.scoring.contenders import workers_for
-from d4pg.commands.scoring.margins import USUAL_DEAD_TIME_ERROR, USUAL_GAIN_ERROR
-from d4pg.commands.scoring.scores import Scores, counted_returns, scores_of
-from d4pg.commands.scoring.trial import NoPi, Request, Side, run_trial
-from d4pg.commands.scoring.verdict import Verdict, verdict
 from d4pg.console import warn
+from d4pg.control.signoff import tables
+from d4pg.control.signoff.contenders import workers_for
+from d4pg.control.signoff.margins import USUAL_DEAD_TIME_ERROR, USUAL_GAIN_ERROR
+from d4pg.control.signoff.scores import Scores, counted_returns, scores_of
+from d4pg.control.signoff.trial import NoPi, Request, Side, run_trial
+from d4pg.control.signoff.verdict import Verdict, verdict
 from d4pg.envs import naming
 from d4pg.errors import Refusal, RunFailed
 from d4pg.files import Json, atomic_write, to_json
 from d4pg.policy.stored import StoredPolicy
-from d4pg.records import Episode, Trace
 from d4pg.redaction import redact, redact_message
-from d4pg.runs.folder import CONFIG, CONTROLLER, EVALUATIONS, RESULT, read_json
-from d4pg.runs.tables import read_rows
+from d4pg.storage.folder import CONFIG, CONTROLLER, EVALUATIONS, RESULT, read_json
+from d4pg.storage.tables import read_rows
 
 _MAIN_SETTINGS = (
     *("ENV", "ENV_KWARGS", "ALGO", "RANDOM_SEED", "DISCOUNT_RATE", "TRACKING", "LIMITS", "RANDOMISE", "MAX_TRAVEL"),

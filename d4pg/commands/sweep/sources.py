@@ -11,13 +11,13 @@ from pathlib import Path
 
 import d4pg
 from d4pg.acting.evaluator import Evaluator
+from d4pg.acting.jobs import Describe, Work
 from d4pg.envs import naming
-from d4pg.envs.preprocessing import Preprocessing
 from d4pg.envs.simulator import SET_UP_SECONDS
 from d4pg.envs.source import EnvSource
 from d4pg.files import user_path
+from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.stored import policy_file
-from d4pg.records import Describe, Work
 from d4pg.runtime.processes import ProcessLauncher
 from d4pg.runtime.supervisor import Supervisor
 from d4pg.training.plan import Plan

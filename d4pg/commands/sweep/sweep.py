@@ -19,20 +19,19 @@ import numpy as np
 import d4pg
 from d4pg.commands.evaluate import seeds_for
 from d4pg.commands.plot import plot
-from d4pg.commands.scoring.scores import half_width
-from d4pg.commands.scoring.tables import Table, percent, with_interval
 from d4pg.commands.sweep.sources import Sources, files_of_head_start, files_of_simulator
 from d4pg.commands.sweep.trial import REFUSED, SAVING_SECONDS, Scoring, Trial, pack_settings
 from d4pg.config.params_file import parse_assignments
 from d4pg.console import notice, say
+from d4pg.control.signoff.scores import half_width
+from d4pg.control.signoff.tables import Table, percent, with_interval
 from d4pg.envs.naming import canonical_name, folder_name, name_of_callable, spec_of
 from d4pg.envs.simulator import UNDECLARED_LIMIT
 from d4pg.errors import Refusal, RunFailed
 from d4pg.files import Json, lost_in_json, to_json, user_path, write_json
 from d4pg.machine import available_cores, available_memory
 from d4pg.redaction import redact
-from d4pg.runs.finding import runs_root
-from d4pg.runs.folder import RESULT, read_json
+from d4pg.storage.folder import RESULT, read_json, runs_root
 from d4pg.training.outcome import short_path
 from d4pg.training.plan import Plan, as_json, make_plan
 from d4pg.training.resuming import CODE_SETTINGS

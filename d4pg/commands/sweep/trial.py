@@ -19,10 +19,9 @@ from d4pg.commands.sweep.sources import Sources, file_digest
 from d4pg.envs import naming
 from d4pg.errors import Refusal, RunFailed
 from d4pg.files import Json, write_json
-from d4pg.learning import code_cache, startup
+from d4pg.networks import code_cache, startup
 from d4pg.policy.stored import policy_file
-from d4pg.runs.folder import read_json
-from d4pg.runs.lock import refuse_if_held
+from d4pg.storage.folder import read_json, refuse_if_held
 from d4pg.training.launch import launch
 from d4pg.training.plan import make_plan
 from d4pg.training.workers import evaluation_kwargs

@@ -11,9 +11,9 @@ from d4pg.console import warn
 from d4pg.errors import Refusal, RunFailed
 from d4pg.files import Json, from_json
 from d4pg.redaction import redact
-from d4pg.runs.folder import RunFolder
 from d4pg.runtime.processes import ProcessLauncher
 from d4pg.runtime.supervisor import Finished, Supervisor
+from d4pg.storage.folder import RunFolder
 from d4pg.training.trackers.clients import Point
 from d4pg.training.trackers.uploader import Upload, Uploader
 

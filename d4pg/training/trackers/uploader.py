@@ -5,12 +5,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from d4pg.acting.jobs import Work
 from d4pg.envs.simulator import SET_UP_SECONDS
 from d4pg.files import Json, write_json
 from d4pg.policy.stored import StoredPolicy
-from d4pg.records import Work
-from d4pg.runs.folder import TRACKED_RUNS, read_json
-from d4pg.runs.private import without_private_values
+from d4pg.storage.folder import TRACKED_RUNS, read_json
+from d4pg.storage.opening import without_private_values
 from d4pg.training.trackers.clients import TRACKERS, Point, Tracker
 
 _NICENESS = 5  # training has the first claim on the cores

@@ -1,0 +1,1 @@
+"""`d4pg.Loop`: a plant from its model."""

@@ -1,0 +1,187 @@
+"""Telling a picture from a table of numbers, and bringing it to one form.
+
+Flattening the parts of an observation that are no images into one vector.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from d4pg.errors import NonFinite, Refusal
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.policy.spaces import MOST_FEATURES, Box, Discrete, Leaf, Place, part_at
+
+_SMALLEST_SIDE = 8  # anything smaller is a table of numbers, not a picture
+_SMALLEST_FLOAT_PLANE = 24  # rounding to 256 levels would spoil a table of floats, so those must be larger
+_LARGEST_UNRESIZED_SIDE = 96
+_DEFAULT_SIDE = 64
+_MOST_PIXELS = 50_000_000
+_CHANNELS = (1, 3, 4)
+_NO_CHANNELS = -1  # in place of an axis, for a picture of height x width
+FORMS = (
+    f"a Box of at least {_SMALLEST_SIDE} pixels a side, with 1, 3 or 4 channels and the same finite bounds throughout"
+)
+
+
+def channel_axis(space: Leaf) -> int | None:
+    """The axis of a picture's channels: 0, 2, or `_NO_CHANNELS`. None if the space cannot be a picture."""
+    if not isinstance(space, Box) or not space.low or space.low == space.high:
+        return None
+    shape = space.shape
+    if len(shape) == 2 and min(shape) >= _SMALLEST_SIDE:
+        return _NO_CHANNELS
+    if len(shape) == 3 and shape[2] in _CHANNELS and min(shape[:2]) >= _SMALLEST_SIDE:
+        return 2
+    if len(shape) == 3 and shape[0] in _CHANNELS and min(shape[1:]) >= _SMALLEST_SIDE:
+        return 0
+    return None
+
+
+def looks_like_a_picture(space: Leaf, preprocessing: Preprocessing) -> bool:
+    """The guess where IMAGES does not say: whole numbers from 0 to at most 255, or floats from 0 to 1 or 255."""
+    if not isinstance(space, Box) or (axis := channel_axis(space)) is None or space.low != (0,):
+        return False
+    if np.dtype(space.dtype).kind != "f":
+        return space.high[0] <= 255
+    large = min(space.shape) >= _SMALLEST_FLOAT_PLANE or preprocessing.frame_size is not None or preprocessing.greyscale
+    nearly_square = max(space.shape) <= 2 * min(space.shape)
+    return space.high[0] in (1, 255) and (axis != _NO_CHANNELS or (large and nearly_square))
+
+
+class Image:
+    """Encodes one camera as uint8 of [height, width, channels], over the whole range 0 to 255."""
+
+    dtype: type = np.uint8
+
+    def __init__(self, place: Place, space: Box, preprocessing: Preprocessing) -> None:
+        if space.width > _MOST_PIXELS:
+            raise Refusal(f"An image has {space.width:,} numbers. Give at most {_MOST_PIXELS:,}.")
+        self.place, self._raw_shape, self._axis = place, space.shape, channel_axis(space)
+        self._low, self._gain = space.low[0], 255 / (space.high[0] - space.low[0])
+        height, width, channels = self._channels_last(np.empty(self._raw_shape, np.uint8)).shape
+        side = preprocessing.frame_size or (_DEFAULT_SIDE if max(height, width) > _LARGEST_UNRESIZED_SIDE else None)
+        # A fourth channel is kept: it may be alpha, but it may as well be depth or a stacked frame.
+        self.shape: tuple[int, ...] = (side or height, side or width, 1 if preprocessing.greyscale else channels)
+
+    def __call__(self, observation: object, lead: tuple[int, ...] = ()) -> np.ndarray:
+        """This camera's image in an observation, or its images in a batch of shape `lead`."""
+        try:
+            image = np.asarray(part_at(observation, self.place))
+        except (LookupError, TypeError):
+            raise Refusal(f"The observation has no image at {self.place}. Make it fit observation_space.") from None
+        if image.shape != (*lead, *self._raw_shape):
+            raise Refusal(
+                f"The image has shape {image.shape}, but observation_space has {self._raw_shape}. Make them agree."
+            )
+        return np.stack([self._encode(one) for one in image]) if lead else self._encode(image)
+
+    def _channels_last(self, image: np.ndarray) -> np.ndarray:
+        if self._axis == _NO_CHANNELS:
+            return image[..., None]
+        return np.moveaxis(image, 0, -1) if self._axis == 0 else image
+
+    def _encode(self, image: np.ndarray) -> np.ndarray:
+        if image.dtype != np.uint8 or self._gain != 1:
+            if not np.isfinite(image).all():
+                raise NonFinite(f"observation{np.argwhere(~np.isfinite(image))[0].tolist()} is not finite")
+            image = np.clip(np.rint((image - self._low) * self._gain), 0, 255).astype(np.uint8)
+        image = np.ascontiguousarray(self._channels_last(image))
+        if image.shape == self.shape:
+            return image
+        import cv2  # slow to import, and needed only to resize or to drop colour
+
+        if image.shape[2] != self.shape[2]:
+            image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY if image.shape[2] == 3 else cv2.COLOR_RGBA2GRAY)
+        return cv2.resize(image, self.shape[1::-1], interpolation=cv2.INTER_AREA).reshape(self.shape)
+
+
+def label(place: Place) -> str:
+    """The Python that indexes a part of the observation."""
+    return "observation" + "".join(f"[{key!r}]" for key in place)
+
+
+class Vector:
+    """Flattens in the space's order, with discrete values one-hot, as `gymnasium.spaces.flatten` does."""
+
+    dtype: type = np.float32
+
+    def __init__(self, parts: Sequence[tuple[Place, Leaf]]) -> None:
+        self.parts = parts
+        size = sum(leaf.width for _, leaf in parts)
+        if size > MOST_FEATURES:
+            raise Refusal(
+                f"The observation has {size:,} features, and may have at most {MOST_FEATURES:,}. If some are a "
+                f"picture, make it {FORMS}, and name it in IMAGES."
+            )
+        self.shape: tuple[int, ...] = (size,)
+        self._is_one_box = parts[0][0] == () and not isinstance(parts[0][1], Discrete)
+
+    def names(self) -> list[str]:
+        """The Python expression that indexes each column in the observation."""
+        return [f"{label(place)}[{index}]" for place, leaf in self.parts for index in range(leaf.width)]
+
+    def columns(self, key: str) -> np.ndarray:
+        """The columns that come from one key of a Dict."""
+        return np.flatnonzero(np.concatenate([[place[:1] == (key,)] * leaf.width for place, leaf in self.parts]))
+
+    def __call__(self, observation: Any, lead: tuple[int, ...] = ()) -> np.ndarray:
+        """[*lead, columns] from an observation, or from a batch of shape `lead`.
+
+        Raises NonFinite only for a single observation: one bad row must not spoil a batch.
+        """
+        is_floats = type(observation) is np.ndarray and observation.dtype.kind == "f"
+        if self._is_one_box and is_floats and observation.shape == (*lead, *self.shape):
+            vector = np.asarray(observation, np.float32)  # the usual case, which is worth a short cut
+        else:
+            vector = np.concatenate([self._flatten(observation, place, leaf, lead) for place, leaf in self.parts], -1)
+        if not lead and not math.isfinite(np.vdot(vector, vector)):
+            raise NonFinite(self.worst_in(vector))
+        return vector
+
+    def worst_in(self, vector: np.ndarray) -> str:
+        """Names a vector's NaN, or else its largest number."""
+        worst = int(np.argmax(np.abs(vector)))
+        return f"{self.names()[worst]} (feature {worst}) is {vector[worst]}"
+
+    @staticmethod
+    def _flatten(observation: object, place: Place, leaf: Leaf, lead: tuple[int, ...]) -> np.ndarray:
+        try:
+            value = part_at(observation, place)
+            if value is None:
+                raise TypeError("it is None")
+            if isinstance(leaf, Discrete):
+                return _one_hot(value, leaf, lead)
+            has_arrays = isinstance(value, list | tuple) and any(isinstance(part, np.ndarray) for part in value)
+            if has_arrays and len(leaf.shape) == 1:  # such as [x, v], where adding an action has made v an array
+                value = np.concatenate(value, axis=None)
+            return _rows(np.asarray(value, np.float32), leaf, lead)
+        except (LookupError, TypeError, ValueError) as error:
+            raise Refusal(
+                f"{label(place)} does not fit observation_space ({type(error).__name__}: {error}). "
+                "Make the space describe what reset() and step() return."
+            ) from None
+
+
+def _rows(values: np.ndarray, leaf: Leaf, lead: tuple[int, ...]) -> np.ndarray:
+    """[*lead, numbers]. The numbers may come flat, but a table of another shape than the space's would be misread."""
+    if values.ndim > len(lead) + 1 and values.shape[len(lead) :] != leaf.shape:
+        sides = [side for side in values.shape[len(lead) :] if side != 1]
+        if len(sides) > 1 and sides != [side for side in leaf.shape if side != 1]:
+            raise ValueError(f"its shape is {values.shape[len(lead) :]}, not {leaf.shape}")
+    return values.reshape(*lead, math.prod(leaf.shape))
+
+
+def _one_hot(value: object, leaf: Discrete, lead: tuple[int, ...]) -> np.ndarray:
+    counts = np.array(leaf.counts)
+    indices = _rows(np.array(value, np.float64), leaf, lead) - leaf.starts
+    if not np.isfinite(indices).all():
+        return np.full((*lead, leaf.width), np.nan, np.float32)
+    if (indices != np.rint(indices)).any():
+        raise ValueError(f"{value} is not a whole number")
+    if ((indices < 0) | (indices >= counts)).any():
+        raise ValueError(f"{value} is out of range")
+    vector = np.zeros((*lead, leaf.width), np.float32)
+    np.put_along_axis(vector, np.cumsum(counts) - counts + indices.astype(int), 1, -1)
+    return vector

@@ -1,0 +1,188 @@
+import json
+
+import control
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+
+import d4pg
+from d4pg.acting.episodes import finish
+from d4pg.control.pi import PiController, PidLaw
+from d4pg.control.tuning import tune
+from d4pg.envs.adapter import AnyEnv
+from d4pg.policy.preprocessing import PidGains, Preprocessing
+from d4pg.policy.task import Task
+from utils.benchmarks.loop_measures import score, tuned
+from utils.benchmarks.loop_plants import LOOPS
+from utils.benchmarks.loop_rules import PROCESSES, beside_simc
+
+
+class Crossed(gymnasium.Env):
+    """Two lags as one vector, each driven mainly by the other's actuator, one of them backwards. A third is idle."""
+
+    observation_space = Dict({"pv": Box(-9, 9, (2,)), "sp": Box(-1, 1, (2,))})
+    action_space = Box(-2, 2, (3,))
+    max_episode_steps = 60
+    gains = np.array([[0.2, -1.0, 0], [2.0, 0.3, 0]])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.delayed, self.target = np.zeros(2), np.zeros(3), self.np_random.uniform(-1, 1, 2)
+        return {"pv": self.state, "sp": self.target}, {}
+
+    def step(self, action):
+        self.state, self.delayed = 0.8 * self.state + 0.2 * self.gains @ self.delayed, np.array(action)
+        return {"pv": self.state, "sp": self.target}, -np.abs(self.state - self.target).sum(), False, False, {}
+
+
+class Balance(gymnasium.Env):
+    """An unstable plant that trips, with noise that follows no seed of its own."""
+
+    observation_space, action_space = Box(-9, 9, (2,)), Box(-3, 3, (1,))
+    max_episode_steps = 100
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def reset(self, *, seed=None, options=None):
+        self.state, self.target = self.rng.uniform(-0.1, 0.1), self.rng.uniform(-0.5, 0.5)
+        return np.array([self.state, self.target]), {}
+
+    def step(self, action):
+        self.state += 0.1 * (self.state + action[0]) + 0.002 * self.rng.normal()
+        return np.array([self.state, self.target]), -abs(self.state - self.target), abs(self.state) > 2, False, {}
+
+
+class Plain(gymnasium.Env):
+    """Its first state is measured. The observation is flat, and nothing says where the actuators stand."""
+
+    observation_space, max_episode_steps = Box(-np.inf, np.inf, (2,)), 100
+
+    def __init__(self, changes, start, set_points, actuators=1, trips_over=np.inf):
+        self.changes, self.start, self.set_points, self.trips_over = changes, start, set_points, trips_over
+        self.action_space = Box(0, 1, (actuators,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.target = np.array(self.start, float), self.np_random.uniform(*self.set_points)
+        return np.array([self.state[0], self.target]), {}
+
+    def step(self, action):
+        self.state = self.state + self.changes(*self.state, *action)
+        observation = np.array([self.state[0] + 0.001 * self.np_random.normal(), self.target])
+        return observation, -abs(self.state[0] - self.target), self.state[0] > self.trips_over, False, {}
+
+
+PLAIN = {
+    "a level that the valve drains": Plain(lambda x, y, u: [0.1 * (0.3 - y), 0.3 * (u - y)], [0.5, 0.3], (0.3, 0.7)),
+    "a level that stops at the brim": Plain(
+        lambda x, y, u: [np.clip(0.2 * (y - 0.2), -x, 1 - x), 0.3 * (u - y)], [0.5, 0.2], (0.3, 0.7)
+    ),
+    "a level that trips at the brim": Plain(
+        lambda x, y, u: [0.2 * (y - 0.2), 0.3 * (u - y)], [0.5, 0.2], (0.3, 0.7), trips_over=1
+    ),
+    "a mass under a load": Plain(lambda x, y, u: [0.2 * y, 0.5 * (u - 0.6)], [0, 0], (-1, 1)),
+    "a dead band": Plain(lambda x, y, u: [0.1 * (y - x), 3 * (u - np.clip(u, 0.3, 0.7)) - y], [0, 0], (-0.5, 0.5)),
+    "a titration curve": Plain(lambda x, y, u: [np.arcsinh(30 * y) / 4 - x, 0.2 * (u - 0.3 - y)], [0, 0], (-0.5, 0.5)),
+    "a heater and a cooler": Plain(
+        lambda x, y, heat, cool: [0.1 * (y - x), 0.3 * (heat - cool - y)], [0, 0], (0.7, 0.9), actuators=2
+    ),
+}
+
+
+def tuned_on(simulator, **preprocessing):
+    env = AnyEnv(simulator)
+    return finish(tune(env, Task(env.observation_space, env.action_space, Preprocessing(**preprocessing))))
+
+
+def last_reward(simulator, controller):
+    observation, _ = simulator.reset(seed=1)
+    controller.reset()
+    for _ in range(simulator.max_episode_steps):
+        observation, reward, *_ = simulator.step(controller(observation))
+    return reward
+
+
+def test_the_law_by_hand():
+    law = PidLaw(np.array([0.3, 0.1, 0.2, 0.5]), position=0.1, measurement=0.0)
+    assert law(0.0, 1.0) == pytest.approx(0.3 + 0.2)
+    assert law(0.5, 1.0) == pytest.approx(0.15 + 0.25 - 0.2 * 0.25)
+    for _ in range(500):
+        assert law(0.5, 9.0) == 1
+    assert law(0.5, 0.0) == pytest.approx(1 - 0.15 - 0.05)  # it leaves the bound at once: nothing has wound up
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in PROCESSES])
+def test_pi_is_no_worse_than_the_simc_rule(name):
+    (error_over_its_pi, _), _ = beside_simc(name, range(3))
+    assert error_over_its_pi <= 1
+
+
+@pytest.mark.slow
+def test_the_tuning_keeps_its_margins_by_python_control_and_is_repeatable():
+    pi, z = tuned(LOOPS["heater"]()), control.tf([1, 0], [1], 4)
+    gains = pi.gains
+    assert gains == tuned(LOOPS["heater"]()).gains
+    rate = (1 - gains.smoothing[0]) * (z - 1) / (z - gains.smoothing[0])
+    law = gains.proportional[0] + gains.integral[0] * z / (z - 1) + gains.derivative[0] * rate
+    open_loop = 50 * law * control.c2d(control.tf([1], [900, 75, 1]), 4) / z**5
+    peak = np.abs(1 / (1 + open_loop(np.exp(1j * np.linspace(1e-3, np.pi, 2000))))).max()
+    assert 1.7 < peak < 1.82
+
+
+def test_a_derivative_is_left_out_where_it_does_not_pay():
+    assert tuned(LOOPS["lag_dominant"](noise={"output": 1.0})).gains.derivative == (0.0,)
+
+
+def test_vector_signals_are_paired_with_the_actuators_that_move_them():
+    pi = tuned_on(Crossed(), tracking=(("pv", "sp"),))
+    assert (pi.gains.signals, pi.gains.actuators) == ((0, 1), (1, 0))
+    assert np.sign(pi.gains.proportional).tolist() == [-1, 1]
+    assert last_reward(Crossed(), pi) > -1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PLAIN)
+def test_a_simulator_that_is_no_loop_is_brought_to_its_set_point(name):
+    assert last_reward(PLAIN[name], tuned_on(PLAIN[name], tracking=((0, 1),))) > -0.01
+
+
+def test_a_signal_that_no_actuator_moves_is_named():
+    half_deaf = Crossed()
+    half_deaf.gains = np.array([[0, 0, 0], [2.0, 0, 0]])
+    first, second = str(tuned_on(half_deaf, tracking=(("pv", "sp"),))).splitlines()
+    assert "pv_1 to action_0" in first and second.startswith("No loop for pv_0")
+
+
+@pytest.mark.slow
+def test_an_unstable_plant_that_trips_and_ignores_seeds_is_held():
+    assert last_reward(Balance(), tuned_on(Balance(), tracking=((0, 1),))) > -0.02
+
+
+@pytest.mark.slow
+def test_an_unstable_loop_is_held():
+    model = control.tf([1], [10, -1], inputs="u", outputs="y")
+    loop = d4pg.Loop(model, 1, 240, {"u": (-5, 5)}, {"y": (-1, 1)}, {"u": (-0.3, 0.3)}, {"u": 2}, {"y": 0.01})
+    assert score(loop, tuned(loop), range(3)).error < 0.15
+
+
+def test_the_gains_are_printed_in_the_plants_units_and_survive_json():
+    loop = LOOPS["heater"]()
+    env, preprocessing = AnyEnv(loop), Preprocessing(tracking=tuple(loop.tracking.items()))
+    task = Task(env.observation_space, env.action_space, preprocessing, step_seconds=4.0)
+    pi = PiController(task, PidGains((0,), (0,), (0.04,), (0.002,), (0.1,), (0.5,)), travel=0.02)
+    assert str(pi).endswith("gain 2, integral time 80 s, derivative time 10 s through a filter of 4 s")
+    assert PiController.from_json(json.loads(json.dumps(pi.to_json())), task) == pi
+    pi.reset(action=[30])
+    assert pi({"temperature": [40], "temperature_set_point": [40]}) == pytest.approx([30])
+
+
+def test_what_no_pi_can_control_is_refused():
+    deaf, switched = Crossed(), Crossed()
+    deaf.gains, switched.action_space = np.zeros((2, 3)), Discrete(2)
+    for simulator, message in ((deaf, "no actuator moves"), (switched, "continuous actions")):
+        with pytest.raises(d4pg.Refusal, match=message):
+            tuned_on(simulator, tracking=(("pv", "sp"),))
+    with pytest.raises(d4pg.Refusal, match="Set TRACKING"):
+        tuned_on(Crossed())
