@@ -20,6 +20,9 @@ class train_params:
     # Arguments that replace those of ENV_KWARGS in evaluations.
     # EVAL_ENV_KWARGS = {}
 
+    # The names in ENV_KWARGS whose text may go into policy files, exports, reports and trackers.
+    # SHARED_KWARGS = None
+
     # The learning algorithm. It is one of "D4PG", "PPO", "A3C", "ACER".
     # ALGO = "D4PG"
 

@@ -27,6 +27,9 @@ class Settings:
         "function.", fixed=True, heading="Task")
     ENV_KWARGS: dict = setting({}, "Keyword arguments for the simulator.", fixed=True)
     EVAL_ENV_KWARGS: dict = setting({}, "Arguments that replace those of ENV_KWARGS in evaluations.", fixed=True)
+    SHARED_KWARGS: tuple[str, ...] | None = setting(
+        None, "The names in ENV_KWARGS whose text may go into policy files, exports, reports and trackers.",
+        parse=fields.texts)
     ALGO: str = setting("D4PG", "The learning algorithm.", choices=ALGOS, fixed=True)
     PRESET: str | None = setting(None, "A named set of values. Any setting that you give overrides it.", fixed=True)
     RANDOM_SEED: int = setting(

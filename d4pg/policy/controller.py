@@ -18,6 +18,7 @@ from d4pg.config.settings import Settings
 from d4pg.errors import Refusal
 from d4pg.files import Json
 from d4pg.policy.actions import Actions
+from d4pg.policy.task import Task
 from d4pg.user_code import find_callable, parameters_of
 
 
@@ -48,7 +49,7 @@ class Controller:
 _CHANGING_METHODS = ("append", "extend", "insert", "pop", "clear", "update", "setdefault", "fill")
 
 
-def corrected_controller(settings: Settings) -> Json:
+def corrected_controller(settings: Settings, task: Task) -> Json:
     """What a policy file says of the controller: `identify` of the user's under RESIDUAL, and else nothing."""
     if settings.RESIDUAL is None or settings.CONTROLLER == "pi":
         return {}

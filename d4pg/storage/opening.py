@@ -26,7 +26,7 @@ from d4pg.storage.folder import CONFIG, read_json
 _FIELDS_WITH_USER_TEXT = ("env", "env_kwargs", "architecture", "provenance")
 
 
-def without_private_values(policy: StoredPolicy) -> StoredPolicy:
+def without_private_values(policy: StoredPolicy, shared: tuple[str, ...] | None = None) -> StoredPolicy:
     """The policy as it may be written to a file."""
     return _with_user_text_changed(policy, redact)
 

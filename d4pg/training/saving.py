@@ -38,7 +38,7 @@ class Saver:
         self._counters, self._budget, self._limiter = counters, budget, limiter
         self._settings, self._provenance = as_json(plan.settings, plan.env_name), naming.provenance(plan.env_name)
         self._writer = BackgroundWriter()
-        self._controller = corrected_controller(plan.settings)
+        self._controller = corrected_controller(plan.settings, learner.task)
         up_to_date = plan.checkpoint and [plan.checkpoint.path.resolve()] == listed(folder.checkpoints)[-1:]
         self._saved_counts = (counters.env_steps, counters.updates) if up_to_date else None
         self._last_save = time.monotonic()
@@ -59,7 +59,7 @@ class Saver:
             provenance=self._provenance,
             controller=self._controller,
         )
-        return without_private_values(policy)
+        return without_private_values(policy, s.SHARED_KWARGS)
 
     def resumed_best(self) -> StoredPolicy | None:
         """The best policy of earlier launches, which stays in best.npz until a better one is scored.
@@ -73,7 +73,7 @@ class Saver:
         if not file.exists():
             return None
         with contextlib.suppress(Refusal):
-            best = without_private_values(StoredPolicy.read(file))
+            best = without_private_values(StoredPolicy.read(file), self._plan.settings.SHARED_KWARGS)
             if "mean_return" in best.origin and (checkpoint or _made_alike(best, self.policy())):
                 return best
         names = (file.with_stem(f"earlier_best_{number}") for number in itertools.count(1))
@@ -86,7 +86,7 @@ class Saver:
         with contextlib.suppress(Refusal, KeyError):
             source_best = StoredPolicy.read(checkpoint.path.resolve().parent.parent / POLICIES / self._folder.best.name)
             if source_best.origin["updates"] <= checkpoint.header.counters["updates"]:
-                without_private_values(source_best).write(self._folder.best)
+                without_private_values(source_best, self._plan.settings.SHARED_KWARGS).write(self._folder.best)
 
     def is_due(self) -> bool:
         """Whether SAVE_CKPT_SECONDS have passed. Raises the error of a background write that failed."""
