@@ -57,12 +57,12 @@ def test_mlflow_gets_a_run_and_its_resume_as_one_with_no_credential(monkeypatch,
     from mlflow import MlflowClient
 
     client = MlflowClient()
-    (run,) = feed.search_runs([feed.get_experiment_by_name("plants").experiment_id])
+    (run,) = client.search_runs([client.get_experiment_by_name("plants").experiment_id])
     assert (run.info.status, run.info.run_name, run.data.params["MAX_ENV_STEPS"]) == ("FINISHED", "run", "200")
     assert run.data.tags["resumed.MAX_ENV_STEPS"] == "300" and {"loss/critic", "eval/info/_cmd"} <= set(
         run.data.metrics
     )
-    history = sorted((point.step, point.value) for point in feed.get_metric_history(run.info.run_id, "eval/return"))
+    history = sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "eval/return"))
     assert history == [(int(row["env_steps"]), float(row["mean_return"])) for row in rows("run/eval.csv")]
     (policy,) = Path("mlruns").rglob("best.npz")
     assert policy.read_bytes() == Path("run/policies/best.npz").read_bytes()
