@@ -11,12 +11,14 @@ from d4pg.errors import Refusal, RunFailed
 if TYPE_CHECKING:
     from d4pg.commands.evaluate import evaluate
     from d4pg.commands.export.export import export
+    from d4pg.commands.train import train
     from d4pg.control.plants.loop import Loop
     from d4pg.policy.deployed import load_policy
-    from d4pg.training.launch import Result, train
+    from d4pg.training.callbacks import Callback
+    from d4pg.training.outcome import Result
 
 __version__ = "0.2.0"
-__all__ = ["Loop", "Refusal", "Result", "RunFailed", "evaluate", "export", "load_policy", "train"]
+__all__ = ["Callback", "Loop", "Refusal", "Result", "RunFailed", "evaluate", "export", "load_policy", "train"]
 
 # Imported on first use, so that a worker or a deployed policy pays only for what it needs.
 _HOMES = {
@@ -24,7 +26,9 @@ _HOMES = {
     "evaluate": "d4pg.commands.evaluate",
     "export": "d4pg.commands.export.export",
     "load_policy": "d4pg.policy.deployed",
-    **dict.fromkeys(("Result", "train"), "d4pg.training.launch"),
+    "train": "d4pg.commands.train",
+    "Result": "d4pg.training.outcome",
+    "Callback": "d4pg.training.callbacks",
 }
 
 

@@ -57,7 +57,7 @@ def _evaluate(simulators: Simulators, job: Evaluate, network: Network | None) ->
     else:
         actor = PolicyActor(network)
         # A critic may need CRITIC_ONLY signals that this simulator does not show.
-        has_values = set(network.normalisers) <= set(simulators.task.observer.dtype.names or ())
+        has_values = network.critic and set(network.normalisers) <= set(simulators.task.observer.dtype.names or ())
         watch = _CriticCheck(actor, job.discount) if has_values else None
         episodes = yield from play(simulators, actor, scenarios, job.traced, watch=watch)
     return Scores(episodes, take_warnings(simulators, "the evaluator"), time.monotonic() - started)

@@ -39,11 +39,12 @@ class Network:
     normalisers: dict[str, Normaliser]  # for each field of the observation that a graph takes
     trunk: Graph  # from what the actor may see to the features, which the critic shares
     actor: Graph
-    critic: Graph | None = None  # takes the features, its private fields, and a deterministic actor's action
+    # It takes the features, its private fields, and a deterministic actor's action. None if no graph can hold it.
+    critic: Graph | None = None
     lstm: Graph | None = None  # follows the trunk
     log_std: np.ndarray | None = None  # of a stochastic actor; a deterministic one's outputs go through tanh
-    support: np.ndarray | None = None  # a distributional critic's atoms, in the task's reward units
-    value_unit: float = 1.0  # any other critic's output, in the same units
+    support: np.ndarray | None = None  # a categorical critic's atoms, in the task's reward units
+    value_unit: float = 1.0  # any other critic's output (a value, or quantiles of it), in the same units
 
     @property
     def deterministic(self) -> bool:
@@ -97,10 +98,26 @@ class Network:
         """The probability of each return in `support`."""
         return softmax(self._critic_outputs(features, observations, actions))
 
+    def return_distribution(
+        self, features: np.ndarray, observations: np.ndarray, actions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """The possible returns of these actions and their probabilities, both [batch, atoms].
+
+        None unless the critic is categorical or of quantiles.
+        """
+        if self.critic is None or not self.deterministic:
+            return None
+        outputs = self._critic_outputs(features, observations, actions)
+        if self.support is not None:
+            return np.broadcast_to(self.support, outputs.shape), softmax(outputs)
+        quantiles = np.sort(outputs * self.value_unit, -1)
+        return (quantiles, np.full(outputs.shape, 1 / outputs.shape[1])) if outputs.shape[1] > 1 else None
+
     def value(self, features: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """The expected discounted return: of the action if the critic knows actions, else of the state."""
-        if self.support is not None:
-            return self.distribution(features, observations, actions) @ self.support
+        if self.deterministic:
+            outputs = self._critic_outputs(features, observations, actions)
+            return outputs.mean(-1) * self.value_unit if self.support is None else softmax(outputs) @ self.support
         values = self._critic_outputs(features, observations) * self.value_unit
         return values[:, 0] if values.shape[1] == 1 else (values * actions).sum(1)
 

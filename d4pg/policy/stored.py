@@ -16,7 +16,7 @@ from d4pg.policy.network import Network, Normaliser
 from d4pg.policy.spaces import whole_numbers
 from d4pg.policy.task import Task
 
-_FORMAT, _VERSION = "policy", 3
+_FORMAT, _VERSION = "policy", 4
 _MOST_BYTES = 4_000_000_000
 
 
@@ -92,13 +92,16 @@ class StoredPolicy:
             ):
                 raise ValueError("its memory does not fit")
             features = network.lstm.output_shape()[0] // 2
-        if network.critic is None or (network.support is None) == network.deterministic:
-            raise ValueError("it has no critic")
-        critic_inputs = features + observer.width(observer.for_critic) + size * network.deterministic
-        values = [(1,), (size,)] if network.support is None else [network.support.shape] * (network.support.size > 1)
-        for graph, inputs, outputs in ((network.actor, features, [(size,)]), (network.critic, critic_inputs, values)):
-            if list(graph.inputs.values()) != [(inputs,)] or graph.output_shape() not in outputs:
-                raise ValueError("its actor or critic has the wrong shape")
+        if not _maps(network.actor, features, size):
+            raise ValueError("its actor has the wrong shape")
+        if critic := network.critic:
+            inputs = features + observer.width(observer.for_critic) + size * network.deterministic
+            if network.deterministic:  # one output for each atom, or any number of quantiles
+                outputs = critic.output_shape()[-1:] if network.support is None else network.support.shape
+            else:  # the value of the state, or of each action
+                outputs = (1, size)
+            if not any(_maps(critic, inputs, count) for count in outputs):
+                raise ValueError("its critic has the wrong shape")
         if network.log_std is not None and network.log_std.shape != (size,):
             raise ValueError("its log_std does not fit its actions")
         arrays = [array for graph in network.graphs().values() for array in graph.weights + graph.constants]
@@ -106,7 +109,9 @@ class StoredPolicy:
         blank, memory = observer.blank(1), network.blank_memory(1)
         with np.errstate(all="ignore"):
             results = [network.sample(network.actor(network.features(blank, memory)[0]), np.random.default_rng(0))]
-            results += [network.act(blank, memory)[0], network.greedy_value(blank, memory)]
+            results.append(network.act(blank, memory)[0])
+            if network.critic:
+                results.append(network.greedy_value(blank, memory))
         if not all(array.dtype.kind == "f" and np.isfinite(array).all() for array in arrays + results):
             raise ValueError("its weights are not finite numbers")
 
@@ -117,6 +122,11 @@ class StoredPolicy:
                 f"The policy takes {self.task}, but this environment has {task}. Give the ENV and ENV_KWARGS that "
                 "it was trained on, with the same keys in the same order."
             )
+
+
+def _maps(graph: Graph, inputs: int, outputs: int) -> bool:
+    """Whether a graph takes one vector and gives one, of these lengths."""
+    return list(graph.inputs.values()) == [(inputs,)] and graph.output_shape() == (outputs,)
 
 
 def _read_network(archive: Archive, task: Task) -> Network:

@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 import importlib.metadata
 import platform
 import shlex
 import signal
-import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import threadpoolctl
 
@@ -43,19 +41,6 @@ if TYPE_CHECKING:
 _LIBRARIES = ("tensorflow", "keras", "gymnasium", "numpy")
 # config.json lists under "found" those of these that the run chose for itself.
 _FOUND_SETTINGS = ("DISCOUNT_RATE", "WARMUP_STEPS", "MEMORY", "TRACKING", "LIMITS", "MAX_TRAVEL")
-
-
-def train(*, on_evaluation: Callable[[Row], object] | None = None, **settings: Any) -> Result:
-    """Trains with the settings of params.py's `train_params`, given as keywords.
-
-    `on_evaluation` is called with each row of eval.csv, and stops the run by returning False.
-    Raises Refusal or RunFailed. After a signal, it saves the run and raises KeyboardInterrupt or SystemExit.
-    """
-    try:
-        return launch(settings, time.monotonic(), on_evaluation)
-    finally:
-        gc.unfreeze()  # loading TensorFlow froze this run's objects too
-        gc.collect()  # a learner and its compiled functions refer to each other
 
 
 def launch(
