@@ -1,40 +1,29 @@
-"""Taking credentials and home paths out of what is handed over: policy files, exports, reports and trackers."""
+"""What may leave a run's folder, in policy files, exports, reports and trackers.
+
+A secret cannot be recognised by its looks, so the simulator's arguments are withheld by default. Their text leaves
+only under a name in SHARED_KWARGS, and their numbers unless the name suggests a credential. No home folder is named.
+"""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-WITHHELD = "<withheld>"  # stands for a credential, which only its owner can give again
+import numpy as np
+
+WITHHELD = "<withheld>"  # stands for a value that only its owner can give again
 HOME = "<home>"  # stands for the user's home folder, which `expand_home` puts back
-_SHORTEST_CREDENTIAL = 3  # characters; a shorter text occurs in any message by chance
 
-# These patterns are matched against a name in snake case, such as "db_password" for "dbPassword".
-_CREDENTIAL = (
-    r"token|secret|passw(or)?d|pass_?(phrase|code)|pwd|credential|authori[sz]ation|cookie|(?<![a-z])(o?auth|jwt|cred|pass_?key)"
-    r"|(api|access|private|licen[cs]e|auth|account|client|product|activation|signing|encryption|ssh|subscription)_?key"
+_MARK = "\0"  # stands for WITHHELD while words are being replaced, since it is none itself
+_ARGUMENT_SETTINGS = ("ENV_KWARGS", "EVAL_ENV_KWARGS")
+_TAGS_WITHOUT_TEXT = ("__array__", "__object__")  # by which `to_json` marks numbers, and the name of a type
+# Matched against a name's words. It spares max_tokens, low_pass and spin.
+_CREDENTIAL = re.compile(
+    r"secret|pass ?(w|code|phrase)|pwd|credential|licen[cs]e|login|cookie|bearer|authori[sz]ation"
+    r"|(token|key|psk|pw|otp|jwt|auth|creds?|(?<!s)pin|(access|activation|pin|security|unlock) ?code)\b"
+    r"|(?<!by)(?<!low)(?<!high)(?<!band)(?<!low )(?<!high )(?<!band )pass\b"
 )
-_ANYWHERE_IN_NAME = re.compile(rf"({_CREDENTIAL})s?\d*(_|$)")
-_AT_END_OF_NAME = re.compile(rf"({_CREDENTIAL}|licen[cs]e(_(code|number|no|id))?)$")
-_PASS = re.compile(r"(^|_)(?<!low_)(?<!high_)(?<!band_)(pass|pw)$")  # but not a kind of filter
-_KEY = re.compile(r"(key|(^|_)sig|signature)$")  # often harmless, as in obs_key="state", so the value decides
-_RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])\S{12,}")
-
-_URL_LOGIN = re.compile(r"(?<=://)([^\s/:]*:(?!\d+/)[^\s]{0,300}|[^\s/?#]+)(?=@)")
-# With no scheme, as in me:secret@plant:502 or Oracle's me/secret@db. A host is not a number, or a file with a suffix.
-_BARE_LOGIN = re.compile(
-    r"(?<![^\s=\"'])[\w.-]{1,64}"
-    r"(:[^\s/@\"']{1,300}(?=@([a-zA-Z]|\d+\.\d+\.))|/[^\s/@\"']{1,300}(?=@[a-zA-Z][\w-]*(?![\w.-])))"
-)
-_BEARER = re.compile(r"(?<=\b[Bb]earer )\S+")
-# A name and its separator in a query, a connection string, a command line, a header or JSON.
-_NAME_IN_TEXT = re.compile(r"(?<![\w-])(?:(-[\w-]{1,64}) +|([\w-]{1,64})(?: ?= ?|[\"']?: +|[\"']:))")
-# These follow a bare colon or a tag. Other names do not count there, since "token_ring:Ring" names a simulator.
-_PASSWORD_IN_TEXT = re.compile(r"(?i)(?:(?<=password:)|(?<=passwd:))[^\s\"']+|(?<=<password>)[^<]+")
-_LOGIN_FLAGS = ("-u", "--user")  # as in curl -u me:secret
-_VALUE_IN_TEXT = re.compile(r"\"[^\"]*\"|'[^']*'|\{[^}]*\}|((Basic|Bearer|Token) )?[^\s&;\"']+")
-_VALUE_IN_CONNECTION_STRING = re.compile(r"[^;\"'{\n]+(?=;|$)")  # which may hold spaces and ampersands
 _PATH_START = r"(?:(?<![\w.>-])|(?<=-[IL]))"  # also after a compiler's flag
 _USER_IN_PATH = re.compile(
     rf"((?:{_PATH_START}(?:/home|/Users|/mnt/[a-z]/Users)|:\\+Users)[/\\]+)"
@@ -42,55 +31,58 @@ _USER_IN_PATH = re.compile(
 )
 
 
-def redact(value: Any) -> Any:
-    """A copy of `value` that is safe to hand over. It may be text, a path, or dicts, lists and tuples of any depth.
+def redact_arguments(arguments: Mapping[str, Any], shared: Collection[str] | None = None) -> dict[str, Any]:
+    """A simulator's arguments as they may be handed over, plain or as `to_json` gives them.
 
-    Whatever stands under a name such as "api_key", and any login or token inside text such as a URL, becomes
-    WITHHELD. The user's home folder becomes HOME. Everything else is unchanged.
+    `shared` is SHARED_KWARGS. Inside a shared argument, an entry whose name suggests a credential is still withheld.
     """
-    if isinstance(value, os.PathLike):
-        return Path(_redact_text(os.fspath(value)))
-    if isinstance(value, str):
-        return _redact_text(value)
-    if isinstance(value, Mapping):
-        return {redact(name): WITHHELD if _is_credential(name, item) else redact(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [WITHHELD if _is_credential(name, item) else redact(item) for name, item in _named_items(value)]
-        return items if isinstance(value, list) else tuple(items)
-    return value
+    public = {
+        name: _public(value, with_text=True) if name in (shared or ()) else _public_entry(name, value, with_text=False)
+        for name, value in arguments.items()
+    }
+    return hide_homes(public)
 
 
-def redact_message(text: str, settings: Any) -> str:
-    """`redact` for a simulator's own message, which may quote a credential from `settings` without naming it."""
-    for credential in sorted(set(_credentials_in(settings)), key=len, reverse=True):
-        if len(credential) >= _SHORTEST_CREDENTIAL:
-            text = text.replace(credential, WITHHELD)
-    return redact(text)
+def redact_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Some or all of a run's settings as they may be handed over, by the SHARED_KWARGS among them."""
+    public = dict(settings)
+    for name in _ARGUMENT_SETTINGS:
+        if isinstance(settings.get(name), Mapping):
+            public[name] = redact_arguments(settings[name], settings.get("SHARED_KWARGS"))
+    if settings.get("RAY_ADDRESS"):  # it may hold a login
+        public["RAY_ADDRESS"] = WITHHELD
+    return hide_homes(public)
 
 
-def _credentials_in(value: Any, is_secret: bool = False) -> Iterator[str]:
-    """Each text that `redact` would withhold. `is_secret` says that `value` stands under a credential's name."""
-    if isinstance(value, Mapping | list | tuple):
-        for name, item in _named_items(value):
-            yield from _credentials_in(item, is_secret or _is_credential(name, item))
-    elif is_secret and isinstance(value, str | int):
-        yield str(value)
-    elif isinstance(value, str):
-        for start, end in _credentials_in_text(value):
-            yield from (value[start:end], re.split("[:/ ]", value[start:end], maxsplit=1)[-1].strip("\"'{}"))
+def redact_message(text: str, settings: Mapping[str, Any] | list[Mapping[str, Any]]) -> str:
+    """An error's text, without any word of what is withheld from `settings`, which may be a list of several sets.
+
+    A simulator may also quote what it read elsewhere, so addresses and the likes of token=abc go too.
+    """
+    private: set[str] = set()
+    for each in settings if isinstance(settings, list) else [settings]:
+        public = redact_settings(each)
+        for name in (*_ARGUMENT_SETTINGS, "RAY_ADDRESS"):
+            private.update(_withheld_texts(each.get(name), public.get(name)))
+    private |= {word for secret in private for word in re.findall(r"[\w-]{2,}", secret)}
+    text = re.sub(r"\b\w+://\S+", _MARK, text)
+    text = re.sub(r"\b(\w+)=\S+", lambda pair: f"{pair[1]}={_MARK}" if _suggests_credential(pair[1]) else pair[0], text)
+    for secret in sorted((secret for secret in private if secret and secret in text), key=len, reverse=True):
+        is_short = len(secret) < 5  # so it occurs inside other words by chance
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)" if is_short else re.escape(secret), _MARK, text)
+    return hide_homes(text).replace(_MARK, WITHHELD)
 
 
-def _named_items(value: Mapping | list | tuple) -> Iterable[tuple[object, Any]]:
-    """A dict's items, or a list's items each with the item before if that names it, and otherwise with None."""
-    if isinstance(value, Mapping):
-        return value.items()
-    names = [None, *(item if _labels_next_item(item, len(value)) else None for item in value)]
-    return zip(names, value, strict=False)
+def redact(value: Any) -> Any:
+    """Whichever of `redact_settings`, `redact_arguments` and `hide_homes` suits `value`."""
+    if not isinstance(value, Mapping) or "status" in value:
+        return hide_homes(value)
+    return redact_settings(value) if "ENV" in value or "ENV_KWARGS" in value else redact_arguments(value)
 
 
-def is_withheld(value: object) -> bool:
-    """Whether `redact` took something out of `value` that `expand_home` cannot put back."""
-    return WITHHELD in repr(value)
+def hide_homes(value: Any) -> Any:
+    """A copy of text, or of dicts and lists of it, with HOME for the user's home folder and no other user's name."""
+    return _map_text(value, _hide_homes_in_text)
 
 
 def expand_home(value: Any) -> Any:
@@ -98,56 +90,76 @@ def expand_home(value: Any) -> Any:
     return _map_text(value, lambda text: text.replace(HOME, os.path.expanduser("~")))
 
 
+def is_withheld(value: object) -> bool:
+    """Whether something was taken out of `value` that `expand_home` cannot put back."""
+    return WITHHELD in repr(value)
+
+
+def is_redacted_from(public: Any, private: Any) -> bool:
+    """Whether two JSON values agree wherever the first shows anything, whichever release redacted it."""
+    if isinstance(public, dict) and isinstance(private, dict):
+        return public.keys() == private.keys() and all(is_redacted_from(public[key], private[key]) for key in public)
+    if isinstance(public, list) and isinstance(private, list):
+        return len(public) == len(private) and all(map(is_redacted_from, public, private))
+    if isinstance(public, str) and isinstance(private, str) and (WITHHELD in public or HOME in public):
+        shown = public.replace(HOME, WITHHELD).split(WITHHELD)
+        return private.startswith(shown[0]) and private.endswith(shown[-1])
+    return public == WITHHELD or repr(public) == repr(private)  # by which NaN equals itself
+
+
+def _public(value: Any, with_text: bool) -> Any:
+    """An argument, or a part of one, with WITHHELD for whatever may not leave."""
+    if isinstance(value, Mapping):
+        if any(tag in value for tag in _TAGS_WITHOUT_TEXT):
+            return value
+        has_text = "__path__" in value or not all(re.fullmatch(r"[\w .-]*", str(name)) for name in value)
+        if has_text and not with_text:  # a key that is no mere name may be an address
+            return WITHHELD
+        return {name: _public_entry(name, item, with_text) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        if any(isinstance(item, str) for item in value) and not with_text:  # it may name a number: ["--pin", 1234]
+            return WITHHELD
+        items = [_public(item, with_text) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    return value if with_text or is_array or isinstance(value, int | float | None) else WITHHELD
+
+
+def _public_entry(name: object, value: Any, with_text: bool) -> Any:
+    if _suggests_credential(str(name)) and not isinstance(value, bool | None):  # which are too little to be one
+        return WITHHELD
+    return _public(value, with_text)
+
+
+def _suggests_credential(name: str) -> bool:
+    words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower()  # "db password" for dbPassword2
+    return bool(_CREDENTIAL.search(words))
+
+
+def _withheld_texts(private: Any, public: Any) -> Iterator[str]:
+    """The text of each value in `private` that its redacted copy does not show."""
+    if isinstance(private, Mapping):
+        for name, item in private.items():
+            yield from _withheld_texts(item, public.get(name, WITHHELD) if isinstance(public, Mapping) else public)
+    elif isinstance(private, list | tuple):
+        for index, item in enumerate(private):
+            yield from _withheld_texts(item, public[index] if isinstance(public, list | tuple) else public)
+    elif isinstance(public, str) and public == WITHHELD:
+        yield str(private)
+
+
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {_map_text(name, change): _map_text(item, change) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_map_text(item, change) for item in value]
+    if isinstance(value, list | tuple):
+        items = [_map_text(item, change) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, os.PathLike):
+        return Path(change(os.fspath(value)))
     return change(value) if isinstance(value, str) else value
 
 
-def _labels_next_item(item: object, list_length: int) -> bool:
-    """Whether `item` names the next one, as in ["--token", "abc", "--fast"] or the pair ("Authorization", "abc")."""
-    if not (isinstance(item, str) and re.fullmatch(r"[\w-]+", item)):
-        return False
-    return item.startswith("-") or list_length == 2
-
-
-def _is_credential(name: object, value: object) -> bool:
-    if not isinstance(name, str) or value is None or isinstance(value, bool | float):
-        return False
-    if name in _LOGIN_FLAGS:
-        return isinstance(value, str) and ":" in value
-    snake_case = re.sub(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])", "_", name).strip("_").lower()
-    if isinstance(value, int):  # password=1234 is one, and max_tokens=5 is not
-        return bool(_AT_END_OF_NAME.search(snake_case))
-    if snake_case == "login" and isinstance(value, list | tuple):  # a name and its password
-        return True
-    if isinstance(value, str) and _KEY.search(snake_case) and _RANDOM_LOOKING.fullmatch(value):
-        return True
-    return any(pattern.search(snake_case) for pattern in (_ANYWHERE_IN_NAME, _AT_END_OF_NAME, _PASS))
-
-
-def _credentials_in_text(text: str) -> list[tuple[int, int]]:
-    """The start and the end of each login or token, in order and without overlaps."""
-    patterns = (_URL_LOGIN, _BARE_LOGIN, _BEARER, _PASSWORD_IN_TEXT)
-    spans = [found.span() for pattern in patterns for found in pattern.finditer(text)]
-    for name in _NAME_IN_TEXT.finditer(text):
-        value = _VALUE_IN_TEXT.match(text, name.end())
-        if value and not value[0].startswith(WITHHELD) and _is_credential(name[1] or name[2], value[0].strip("\"'")):
-            whole = ";" in text and name[0].endswith("=") and _VALUE_IN_CONNECTION_STRING.match(text, name.end())
-            spans += [value.span(), whole.span()] if whole else [value.span()]
-    merged: list[tuple[int, int]] = []
-    for start, end in sorted(spans):
-        if merged and start <= merged[-1][1]:
-            start, end = merged[-1][0], max(end, merged.pop()[1])
-        merged.append((start, end))
-    return merged
-
-
-def _redact_text(text: str) -> str:
-    for start, end in reversed(_credentials_in_text(text)):  # from the end, so that earlier positions stay valid
-        text = text[:start] + WITHHELD + text[end:]
+def _hide_homes_in_text(text: str) -> str:
     home = os.path.expanduser("~")
     for spelling in (home, os.path.realpath(home), Path(home).as_posix()):
         if Path(spelling).name:  # a container's home may be "/"

@@ -1,13 +1,13 @@
-"""A policy file is made to be handed over, so its credentials and home paths stay behind in the run's config.json.
+"""Opening a policy together with a simulator to run it in.
 
-Opening a policy together with an environment to run it in.
+A policy file is made to be handed over, so its private values stay behind in the run's config.json.
 """
 
 import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,47 +20,46 @@ from d4pg.files import Json, from_json, lost_in_json, user_path
 from d4pg.policy.deployed import needs_controller, refuse_unfit_controller
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.stored import StoredPolicy, policy_file
-from d4pg.redaction import HOME, expand_home, is_withheld, redact
+from d4pg.redaction import expand_home, hide_homes, is_redacted_from, is_withheld, redact_arguments
 from d4pg.storage.folder import CONFIG, read_json
 
-_FIELDS_WITH_USER_TEXT = ("env", "env_kwargs", "architecture", "provenance")
+_FIELDS_WITH_PATHS = ("env", "env_kwargs", "architecture", "provenance")
 
 
-def without_private_values(policy: StoredPolicy, shared: tuple[str, ...] | None = None) -> StoredPolicy:
-    """The policy as it may be written to a file."""
-    return _with_user_text_changed(policy, redact)
+def without_private_values(policy: StoredPolicy, shared: Collection[str] | None = None) -> StoredPolicy:
+    """The policy as it may be written to a file. `shared` is SHARED_KWARGS."""
+    policy = dataclasses.replace(policy, env_kwargs=redact_arguments(policy.env_kwargs, shared))
+    return _with_paths_changed(policy, hide_homes)
 
 
 def with_private_values(policy: StoredPolicy, file: Path) -> StoredPolicy:
-    """Restores a policy read from `file`: expands home paths, and takes credentials from its run's config.json.
+    """Restores a policy read from `file`: expands home paths, and takes what is withheld from its run's config.json.
 
-    Credentials are taken only from a run with the same arguments, so they never go to another plant's address.
+    The run must agree with every argument that the policy shows, so a credential never goes to another plant's address.
     """
     config = read_json(file.resolve().parent.parent / CONFIG)
     run_kwargs = {**config.get("ENV_KWARGS", {}), **config.get("EVAL_ENV_KWARGS", {})}
-    comparable = {name: value for name, value in policy.env_kwargs.items() if HOME not in repr(value)}
-    if (
-        run_kwargs.keys() == policy.env_kwargs.keys()
-        and redact({name: run_kwargs[name] for name in comparable}) == comparable
-    ):
+    if is_redacted_from(policy.env_kwargs, run_kwargs):
         withheld = {name: run_kwargs[name] for name, value in policy.env_kwargs.items() if is_withheld(value)}
-        env = config["ENV"] if is_withheld(policy.env) and redact(config.get("ENV")) == policy.env else policy.env
-        policy = dataclasses.replace(policy, env=env, env_kwargs=policy.env_kwargs | withheld)
-    return _with_user_text_changed(policy, expand_home)
+        policy = dataclasses.replace(policy, env_kwargs=policy.env_kwargs | withheld)
+        if is_withheld(policy.env) and hide_homes(config.get("ENV")) == policy.env:
+            policy = dataclasses.replace(policy, env=config["ENV"])
+    return _with_paths_changed(policy, expand_home)
 
 
-def refuse_withheld(env_kwargs: Json) -> None:
+def _refuse_withheld(env_kwargs: Json) -> None:
     """Refuses to make a simulator from arguments of which a part was withheld, and names those to give."""
     if names := [name for name, value in env_kwargs.items() if is_withheld(value)]:
         example = ", ".join(f"{name!r}: ..." for name in names)
         raise Refusal(
-            f"A policy file holds no credentials or other people's home paths, so it lacks the simulator's "
-            f'{", ".join(names)}. Add "ENV_KWARGS={{{example}}}", or use the policy from its own run\'s folder.'
+            f"The policy file lacks the simulator's {', '.join(names)}, since text and credentials are withheld unless "
+            f'SHARED_KWARGS lists them in training. Add "ENV_KWARGS={{{example}}}", or use the policy from its own '
+            "run's folder."
         )
 
 
-def _with_user_text_changed(policy: StoredPolicy, change: Callable[[Any], Any]) -> StoredPolicy:
-    return dataclasses.replace(policy, **{name: change(getattr(policy, name)) for name in _FIELDS_WITH_USER_TEXT})
+def _with_paths_changed(policy: StoredPolicy, change: Callable[[Any], Any]) -> StoredPolicy:
+    return dataclasses.replace(policy, **{name: change(getattr(policy, name)) for name in _FIELDS_WITH_PATHS})
 
 
 @dataclass(frozen=True)
@@ -77,12 +76,13 @@ class Opened:
 
     def source(self, env: object, changes: Json, controller: object) -> EnvSource:
         """The environment that the policy was evaluated on, or `env`, with `changes` to its arguments."""
-        stored, (name, env) = self.stored, self._environment(env)
+        stored = self.stored
+        name, env = self._environment(env)
         same = naming.split(name)[1] == naming.split(stored.env)[1]
         if stored.env_kwargs and not same:
             notice(f"ENV is not the policy's own, so its arguments are left out: {', '.join(stored.env_kwargs)}.")
         kept = {key: value for key, value in stored.env_kwargs.items() if same and key not in changes}
-        refuse_withheld(kept)
+        _refuse_withheld(kept)
         if not callable(env):
             naming.announce(name)
         return EnvSource.pack(name, env, from_json(kept) | changes, controller, from_file=env is None)
@@ -109,24 +109,26 @@ class Opened:
     def preprocessing(self, max_episode_steps: int | None) -> Preprocessing:
         """The policy's own, with another MAX_EP_LENGTH if one is given."""
         trained = self.stored.task.preprocessing
-        # Its TRACKING is settled: with None, the simulator's own would be filled in.
-        limit, tracking = max_episode_steps or trained.max_episode_steps, trained.tracking or ()
+        limit = max_episode_steps or trained.max_episode_steps
+        tracking = trained.tracking or ()  # it is settled: with None, the simulator's own would be filled in
         return dataclasses.replace(trained, max_episode_steps=limit, tracking=tracking)
 
     def env_from(self, train_params: Json) -> object:
         """The params file's ENV if it is the simulator that this policy was trained on, and else None."""
         with contextlib.suppress(Refusal):
-            if naming.folder_name(naming.canonical_name(train_params.get("ENV"))) == naming.folder_name(
-                self.stored.env
-            ):
+            name = naming.canonical_name(train_params.get("ENV"))
+            if naming.folder_name(name) == naming.folder_name(self.stored.env):
                 return train_params["ENV"]
         return None
 
     def objects_from(self, train_params: Json) -> Json:
-        """The params file's values for the arguments that the policy file lacks: objects, and credentials."""
+        """The params file's values for the arguments that the policy file lacks: objects, and what was withheld."""
         given = {**(train_params.get("ENV_KWARGS") or {}), **(train_params.get("EVAL_ENV_KWARGS") or {})}
-        return {
+        taken = {
             key: given[key]
             for key, stored in self.stored.env_kwargs.items()
             if key in given and (lost_in_json(given[key]) or is_withheld(stored))
         }
+        if withheld := [key for key in taken if is_withheld(self.stored.env_kwargs[key])]:
+            notice(f"The policy file lacks the simulator's {', '.join(withheld)}, so the params file's are used.")
+        return taken
