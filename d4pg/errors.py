@@ -11,6 +11,13 @@ class RunFailed(RuntimeError):
     """The work started and could not go on. What could be saved is saved."""
 
 
+class PartFailed(RunFailed):
+    """A part that the user wrote is broken, so a new worker would fail in the same way.
+
+    A worker's job raises it `from` the part's own exception, with a message that names the part.
+    """
+
+
 class NonFinite(ValueError):
     """A number from the simulator is NaN, infinite, or too large to square in float32."""
 

@@ -31,8 +31,7 @@ from d4pg.policy.heads import Continuous
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.task import Task
 from d4pg.replay.logs.demonstrations import read_demonstrations
-from d4pg.runtime.processes import ProcessLauncher
-from d4pg.runtime.supervisor import Recipe, Supervisor
+from d4pg.runtime.supervisor import local_workers
 from d4pg.training.fitting import notice_longer_limit, refuse_unfit_settings
 from d4pg.training.resolve import resolve
 
@@ -299,6 +298,5 @@ def check(given: Json) -> None:
 def _in_a_worker(source: EnvSource, settings: Settings, render_mode: str | None) -> tuple[Description, Notes]:
     """A process of its own for each instance, in case the simulator allows only one, or hangs."""
     inspector = functools.partial(Inspector, source, Preprocessing.of(settings), settings.RANDOMISE)
-    recipes: dict[str, Recipe] = {"the simulator": lambda replacements: inspector}
-    with Supervisor(ProcessLauncher(), recipes, settings.AGENT_TIMEOUT, most_faults=1) as supervisor:
-        return (supervisor.ask(render_mode, [list(recipes)]) or [])[0]
+    with local_workers({"the simulator": inspector}, settings.AGENT_TIMEOUT, most_faults=1) as workers:
+        return workers.run_jobs([render_mode])[0]

@@ -1,6 +1,8 @@
 """Gymnasium's API, the old gym API and the wrappers of older D4PG scripts, behind one set of calls."""
 
 import contextlib
+import copy
+import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
@@ -79,6 +81,30 @@ class AnyEnv:
         self._mask_method = self._method("action_masks")
         self.goals = self._goals()
         self.steps = 0
+        self._pending: dict[str, object] = {}  # attributes to set at the next reset
+
+    def set_attributes(self, values: Mapping[str, object]) -> None:
+        """Has these attributes set just before the next reset. Refuses any that the environment lacks."""
+        for name in values:
+            if not self._has(name):
+                raise Refusal(
+                    f"Cannot set {name!r}: neither the simulator nor a wrapper of it has such an attribute. Check the "
+                    "spelling, or set it in the simulator's __init__."
+                )
+        self._pending |= values
+
+    def _has(self, name: str) -> bool:
+        return self._owner(name) is not None
+
+    def _owner(self, name: str) -> object:
+        """The outermost layer that has this attribute, or None. One that only forwards it with __getattr__ has not."""
+        return next((env for env in self._layers() if inspect.getattr_static(env, name, self) is not self), None)
+
+    def _set(self, name: str, value: object) -> None:
+        try:
+            setattr(self._owner(name), name, copy.deepcopy(value))  # a copy, which no other simulator shares
+        except AttributeError as error:
+            raise Refusal(f"Cannot set {name!r} on the simulator: {error}. Give it a setter.") from None
 
     def _layers(self) -> Iterator[object]:
         """The environment, and those that it wraps."""
@@ -173,6 +199,8 @@ class AnyEnv:
     def reset(self, seed: int | None) -> tuple[object, object]:
         """The observation and the info."""
         self.steps = 0
+        for name in list(self._pending):
+            self._set(name, self._pending.pop(name))
         result = self.env.reset(**self._reset_arguments) if seed is None else self._seeded_reset(seed)
         observation, info = result if self._has_info(result) else (result, None)
         if hasattr(self.env, "num_envs"):

@@ -3,6 +3,7 @@
 A lone simulator is a batch of one. Each has a *column*: its index in every array here.
 """
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -63,6 +64,7 @@ class Simulators:
         self._make_env, self.make_controller = make_env, make_controller
         self.envs = [make_env(0, {})]
         self._arguments: dict[int, dict[str, Any]] = {}  # where they differ from the nominal ones
+        self._attributes: dict[str, object] = {}  # all that `set_attributes` has been given
         self._controllers: dict[int, Controller] = {}
         self.task = _task_of(self.envs[0], preprocessing)
         self.actions = self.task.actions
@@ -77,6 +79,7 @@ class Simulators:
         for column in range(len(self.envs), count):
             yield SET_UP_SECONDS
             self.envs.append(self._make_env(column, {}))
+            self.envs[column].set_attributes(self._attributes)
             yield None
         if len(self.envs) > self.count:
             self._allocate(len(self.envs))
@@ -84,6 +87,14 @@ class Simulators:
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+    def set_attributes(self, values: Mapping[str, object]) -> None:
+        """Sets these on each simulator just before its next reset, and on any that is made later."""
+        known = self._attributes
+        changed = {name: value for name, value in values.items() if name not in known or not _same(value, known[name])}
+        for env in self.envs if changed else ():
+            env.set_attributes(changed)
+        self._attributes |= copy.deepcopy(changed)
 
     def act_as_trained_for(self, space: Space) -> None:
         """A policy that was trained for other bounds then asks for the same physical actions."""
@@ -193,6 +204,7 @@ class Simulators:
         except Refusal as refusal:
             raise Refusal(f"The simulator cannot be varied to {redact(arguments)}. {refusal}") from None
         self._arguments[column] = arguments
+        env.set_attributes(self._attributes)
         task = _task_of(env, self.task.preprocessing)
         if task.action_space != self.task.action_space or _widths(task) != _widths(self.task):
             raise Refusal(
@@ -269,8 +281,13 @@ def _widths(task: Task) -> list[tuple]:
     return [(place, leaf.width) for place, leaf in leaves(task.observation_space)]
 
 
-def _same(arguments: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
-    return arguments.keys() == others.keys() and all(np.array_equal(arguments[key], others[key]) for key in others)
+def _same(value: Any, other: Any) -> bool:
+    """Whether two values are equal, with any arrays inside them."""
+    if isinstance(value, Mapping) and isinstance(other, Mapping):
+        return value.keys() == other.keys() and all(_same(value[key], other[key]) for key in value)
+    if isinstance(value, list | tuple) and isinstance(other, list | tuple):
+        return len(value) == len(other) and all(map(_same, value, other))
+    return np.array_equal(value, other)
 
 
 def _picture(env: AnyEnv) -> np.ndarray:

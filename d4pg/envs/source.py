@@ -32,21 +32,38 @@ from d4pg.user_code import Parcel, parameters_of
 
 @dataclass(frozen=True)
 class EnvSource:
-    """ENV, its arguments and the controller, pickled so that a worker can make any number of copies."""
+    """ENV, its arguments, the controller and the user's other parts, pickled so that workers can make copies."""
 
     name: str  # from `naming.canonical_name`
     parcel: Parcel  # the factory or the id's spec, unless the name will find it; and the arguments
     from_file: bool  # the name was read from a policy, so it may be a stranger's
     controller: Parcel | None = None
+    parts: Parcel | None = None
     folders: tuple[Path, ...] = ()  # to import from, on another machine
 
     @classmethod
     def pack(
-        cls, name: str, env: object, kwargs: Json, controller: object = None, from_file: bool = False
+        cls,
+        name: str,
+        env: object,
+        kwargs: Json,
+        controller: object = None,
+        from_file: bool = False,
+        parts: object = None,
     ) -> "EnvSource":
-        """`env`, `kwargs` and `controller` are the settings ENV, ENV_KWARGS and CONTROLLER."""
+        """`env`, `kwargs` and `controller` are the settings ENV, ENV_KWARGS and CONTROLLER.
+
+        `parts` holds any other objects of the user's that a worker needs.
+        """
         factory = env if callable(env) or hasattr(env, "entry_point") else naming.spec_of(name)
-        return cls(name, Parcel.of((factory, kwargs), "ENV or ENV_KWARGS"), from_file).with_controller(controller)
+        packed_parts = None if parts is None else Parcel.of(parts, "EXPLORATION or ALGO")
+        source = cls(name, Parcel.of((factory, kwargs), "ENV or ENV_KWARGS"), from_file, parts=packed_parts)
+        return source.with_controller(controller)
+
+    def open_parts(self) -> Any:
+        """A new copy of the `parts` that were packed, or None."""
+        self._extend_import_path()
+        return self.parts and self.parts.open()
 
     def with_controller(self, controller: object) -> "EnvSource":
         law = None if controller is None else user_code.find_callable(controller, "The controller")
@@ -54,10 +71,11 @@ class EnvSource:
 
     def root(self) -> Path | None:
         """The folder that another machine needs a copy of, or None if all the code is installed."""
-        files = self.parcel.files | (self.controller.files if self.controller else {})
-        users_file = naming.local_file(self.name) or next(iter(files.values()), None)
+        others = [parcel for parcel in (self.controller, self.parts) if parcel]
+        files = [file for parcel in (self.parcel, *others) for file in parcel.files.values()]
+        users_file = naming.local_file(self.name) or next(iter(files), None)
         if users_file is None:
-            return None if (":" in self.name or naming.is_stock(self.name)) and not self.controller else Path.cwd()
+            return None if (":" in self.name or naming.is_stock(self.name)) and not others else Path.cwd()
         return Path.cwd() if users_file.resolve().is_relative_to(Path.cwd()) else users_file.resolve().parent
 
     def relative_to(self, root: Path) -> "EnvSource":
@@ -74,7 +92,8 @@ class EnvSource:
         searched = [Path(entry).resolve() for entry in sys.path]
         folders = [moved(path) for path in searched if path.is_relative_to(root) and not user_code.is_installed(path)]
         controller = self.controller and moved_parcel(self.controller)
-        return EnvSource(name, moved_parcel(self.parcel), self.from_file, controller, tuple(folders))
+        parts = self.parts and moved_parcel(self.parts)
+        return EnvSource(name, moved_parcel(self.parcel), self.from_file, controller, parts, tuple(folders))
 
     def make(self, preprocessing: Preprocessing, worker_index: int = 0, render_mode: str | None = None) -> Simulators:
         """A batch of one simulator. If it grows, the others get the worker indices that follow, and do not draw."""
@@ -118,10 +137,13 @@ class EnvSource:
             env.adopt_render_mode(render_mode)
         return env
 
-    def _open(self) -> tuple[Any, Json]:
-        """The factory or the id's spec, and a fresh copy of its arguments."""
+    def _extend_import_path(self) -> None:
         for folder in reversed(self.folders):
             user_code.search_first(folder.resolve())
+
+    def _open(self) -> tuple[Any, Json]:
+        """The factory or the id's spec, and a fresh copy of its arguments."""
+        self._extend_import_path()
         factory, kwargs = self.parcel.open()
         return factory or self._find(), kwargs
 

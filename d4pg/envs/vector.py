@@ -1,6 +1,7 @@
 """Vector environments: Gymnasium's three autoreset modes and Stable-Baselines3's VecEnv, behind one kind of step."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -74,8 +75,41 @@ class VectorEnv(AnyEnv):
         self.masks: np.ndarray | None = None
         self._infos: Any = {}
         self._reset_infos: dict[int, Any] = {}  # the batch of infos for each row that was reset after the latest step
+        self._outdated: dict[str, np.ndarray] = {}  # for each pending attribute, the rows that lack its new value
+
+    def set_attributes(self, values: Mapping[str, object]) -> None:
+        """Each row gets them as its episode ends, which is just after its reset if that comes in the same step.
+
+        An attribute of the vector itself, which all rows share, changes when the first episode ends.
+        """
+        super().set_attributes(values)
+        self._outdated |= {name: np.ones(self.vector_size, bool) for name in values}
+
+    def _has(self, name: str) -> bool:
+        return self._all_have(name) or super()._has(name)
+
+    def _set_pending(self, rows: np.ndarray) -> None:
+        for name, outdated in list(self._outdated.items()):
+            due = rows & outdated
+            if not due.any():
+                continue
+            if self._all_have(name):
+                self._set_in_rows(name, self._pending[name], due)
+                outdated[due] = False
+            else:
+                self._set(name, self._pending[name])
+                outdated[:] = False
+
+    def _set_in_rows(self, name: str, value: object, rows: np.ndarray) -> None:
+        if isinstance(self.env, _FromStableBaselines):  # its set_attr() stops at the outermost wrapper
+            self.env.venv.env_method("set_wrapper_attr", name, value, indices=np.flatnonzero(rows).tolist())
+        else:
+            present = self._call_each("get_wrapper_attr", name)
+            values = [copy.deepcopy(value) if is_due else old for is_due, old in zip(rows, present, strict=True)]
+            self.env.unwrapped.set_attr(name, values)
 
     def reset_all(self, seed: int | None) -> None:
+        self._set_pending(np.ones(self.vector_size, bool))
         if seed is not None:
             seed_global_generators(seed)
         self.resetting[:], self.row_steps[:] = False, 0
@@ -83,6 +117,7 @@ class VectorEnv(AnyEnv):
 
     def reset_rows(self, rows: np.ndarray) -> None:
         """`rows` is a boolean mask. It needs `can_reset_rows`."""
+        self._set_pending(rows)
         self.observations, infos = self.env.reset(options={"reset_mask": rows.copy()})
         self.resetting[rows], self.row_steps[rows] = False, 0
         self._reset_infos |= dict.fromkeys(np.flatnonzero(rows).tolist(), infos)
@@ -111,6 +146,7 @@ class VectorEnv(AnyEnv):
         self.row_steps += taken
         if finals:
             self.row_steps[ended] = 0
+            self._set_pending(ended)
         if self._mode == "NextStep":
             self.resetting = ended
         elif self._mode == "Disabled" and finals:

@@ -45,13 +45,13 @@ class RayLink:
         try:
             message = ray.get(self.call)
         except ray.exceptions.RuntimeEnvSetupError as error:
-            return Fault(f"Ray could not bring the simulator's files to a node: {error}", refusal=True)
+            return Fault(f"Ray could not bring the simulator's files to a node: {error}", fatal=Refusal)
         except ray.exceptions.RayTaskError as error:
             return Fault(f"raised an exception:\n{error}")
         except ray.exceptions.RayError as error:
             return Fault(f"was lost with its process or its node ({type(error).__name__})")
         if isinstance(message, str):  # the node has another version of d4pg
-            return Fault(message, refusal=True)
+            return Fault(message, fatal=Refusal)
         if isinstance(message, Heartbeat):
             self.call = self.actor.advance.remote()
         elif not isinstance(message, Fault):

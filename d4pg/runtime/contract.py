@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from d4pg.errors import Refusal
+from d4pg.errors import PartFailed, Refusal
 
 HEARTBEAT_SECONDS = 0.25
 
@@ -51,8 +51,8 @@ class Done:
 class Fault:
     """The worker has failed, and takes no more jobs."""
 
-    reason: str  # completes a sentence that starts with the worker's name
-    refusal: bool = False  # the input is at fault, so a replacement would fail in the same way
+    reason: str  # completes a sentence that starts with the worker's name, unless it is `fatal`
+    fatal: type[Exception] | None = None  # what to raise at once, where a replacement would fail in the same way
 
 
 Message = Ready | Heartbeat | Done | Fault
@@ -103,7 +103,11 @@ def perform(
     except StopIteration as finished:
         yield Done(finished.value)
     except Refusal as refusal:
-        yield Fault(str(refusal), refusal=True)
+        yield Fault(str(refusal), fatal=Refusal)
+    except PartFailed as failure:
+        cause = failure.__cause__ or failure.__context__
+        lines = traceback.format_exception(cause) if cause else []
+        yield Fault(f"{failure}\n{''.join(lines)}".rstrip(), fatal=PartFailed)
     except (Exception, SystemExit):
         yield Fault(f"raised an exception:\n{traceback.format_exc().rstrip()}")
 

@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 from d4pg.console import forgive_closed_output
+from d4pg.errors import Refusal
 from d4pg.runtime.contract import HEARTBEAT_SECONDS, Fault, Heartbeat, Message, Ready, Worker, perform
 
 _HEADER_BYTES = 8
@@ -149,7 +150,7 @@ class ProcessLink:
         self.process.join(_ANSWER_SECONDS)
         status = self.process.exitcode
         if status == _UNGUARDED_STATUS:
-            return Fault(_UNGUARDED, refusal=True)
+            return Fault(_UNGUARDED, fatal=Refusal)
         if status is not None and status < 0:
             return Fault(f"was killed by signal {-status} ({signal.strsignal(-status)})")
         return Fault(f"exited with status {status}")

@@ -1,14 +1,16 @@
 """Keeps a set of named workers alive: it sends them jobs, and replaces those that fail or hang."""
 
+import functools
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from d4pg.console import notice, warn
-from d4pg.errors import Refusal, RunFailed
+from d4pg.errors import RunFailed
 from d4pg.runtime.contract import Done, Fault, Heartbeat, Launcher, Link, Ready, Worker
+from d4pg.runtime.processes import ProcessLauncher
 
 # Time in which the main process was busy or suspended says little about a worker, so only this much of it counts.
 _LONGEST_COUNTED_GAP = 2.0
@@ -104,6 +106,48 @@ class Supervisor:
         slot.jobs.append(job)
         slot.link.send(job, shared)
 
+    def run_jobs(
+        self,
+        jobs: Sequence[object],
+        shared: object = None,
+        names: Sequence[str] | None = None,
+        may_crash: bool = False,
+        on_done: Callable[[], object] = lambda: None,
+    ) -> list[Any]:
+        """Spreads jobs over idle workers, and returns their results in order. A job that is lost is tried again.
+
+        Args:
+            names: The workers to use, if not all.
+            may_crash: The jobs themselves may break a worker. Once one has done so twice, its result is None, and so
+                are those of the jobs that were still waiting.
+            on_done: Is called after each job, as for a progress bar.
+        """
+        results: list[Any] = [None] * len(jobs)
+        waiting = deque(range(len(jobs)))
+        sent = {name: deque[int]() for name in names or self._recipes}
+        crashes = Counter[int]()
+        while waiting or any(sent.values()):
+            # Each holds a second job, so that it need not wait for us after the first.
+            for queue_length in (1, 2):
+                for name in sent:
+                    if waiting and self.has_room(name, queue_length):
+                        sent[name].append(waiting.popleft())
+                        self.send(name, jobs[sent[name][-1]], shared)
+            for event in self.poll(_POLL_SECONDS):
+                if isinstance(event, Finished):
+                    results[sent[event.name].popleft()] = event.result
+                    self.forgive(event.name)
+                    on_done()
+                elif event.jobs:
+                    if may_crash:
+                        crashes[sent[event.name][0]] += 1
+                        self.forgive(event.name)
+                    waiting.extendleft(reversed(sent[event.name]))
+                    sent[event.name].clear()
+            if max(crashes.values(), default=0) > 1:
+                waiting.clear()
+        return results
+
     def ask(self, job: object, groups: Sequence[Sequence[str]]) -> list[Any] | None:
         """Has the first free worker of each group do a job, again if it fails, while no other jobs are under way.
 
@@ -143,7 +187,7 @@ class Supervisor:
     def poll(self, timeout: float) -> list[Finished | Lost]:
         """What has happened since the last call. Waits up to `timeout` seconds, and replaces failed workers.
 
-        Raises Refusal if a worker did, and RunFailed if a fault keeps recurring.
+        Raises Refusal or PartFailed if a worker did, and RunFailed if a fault keeps recurring.
         """
         events, self._deferred = self._deferred, []
         names = {slot.link: name for name, slot in self._slots.items()}
@@ -160,8 +204,8 @@ class Supervisor:
             elif isinstance(message, Done):
                 events.append(Finished(name, slot.jobs.popleft(), message.result))
             elif isinstance(message, Fault):
-                if message.refusal:
-                    raise Refusal(message.reason)
+                if message.fatal:
+                    raise message.fatal(message.reason)
                 events.append(self._replace(name, message.reason))
         for name, slot in self._slots.items():
             if slot.silent_seconds > self._allowed_silence(slot):
@@ -201,3 +245,13 @@ class Supervisor:
         link = self._start(name, old.replacements + 1)
         self._slots[name] = _Slot(link, replacements=old.replacements + 1, faults_in_a_row=faults)
         return Lost(name, list(old.jobs))
+
+
+def local_workers(makers: Mapping[str, Callable[[], Worker]], timeout: float, most_faults: int = 5) -> Supervisor:
+    """A supervisor of one process for each name, whose worker the picklable function under that name makes."""
+    recipes: dict[str, Recipe] = {name: functools.partial(_same_maker, maker) for name, maker in makers.items()}
+    return Supervisor(ProcessLauncher(), recipes, timeout, most_faults)
+
+
+def _same_maker(maker: Callable[[], Worker], replacements: int) -> Callable[[], Worker]:
+    return maker
