@@ -16,7 +16,7 @@ from d4pg.acting.hindsight import obstacle
 from d4pg.acting.jobs import Description, Episode, Work
 from d4pg.acting.randomise import checked_ranges, notice_whole_numbers
 from d4pg.acting.runner import Runner, Step
-from d4pg.algorithms import taking
+from d4pg.algorithms import algorithm, taking
 from d4pg.config.fields import Ranges
 from d4pg.config.settings import Settings
 from d4pg.config.values import check_values
@@ -292,7 +292,7 @@ def check(given: Json) -> None:
         print(f"\nAdvice: {text}")
     if notes.problems:
         raise Refusal("\n".join(notes.problems))
-    print(f"\nReady to train with {settings.ALGO}.")
+    print(f"\nReady to train with {algorithm(settings.ALGO).name}.")
 
 
 def _in_a_worker(source: EnvSource, settings: Settings, render_mode: str | None) -> tuple[Description, Notes]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -14,6 +15,8 @@ from d4pg.policy.spaces import Box
 
 ACTUATOR_GAIN, DEAD_TIME = "actuator_gain", "dead_time"
 MOST_DEAD_TIME = 10_000  # simulator steps
+# Whether the simulator that is being made has arguments from RANDOMISE or --vary.
+IS_VARIED: ContextVar[bool] = ContextVar("is_varied", default=False)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from d4pg.policy.controller import Controller
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.spaces import Space, leaves, observation_box
 from d4pg.policy.task import Task
-from d4pg.redaction import redact
+from d4pg.redaction import redact_arguments
 
 SET_UP_SECONDS = 120.0  # the extra time that a worker asks for before it makes a simulator or loads a library
 UNDECLARED_LIMIT = 10_000  # steps, so that a simulator that never ends an episode still gives scores
@@ -202,14 +202,14 @@ class Simulators:
         try:
             env = self.envs[column] = self._make_env(column, arguments)
         except Refusal as refusal:
-            raise Refusal(f"The simulator cannot be varied to {redact(arguments)}. {refusal}") from None
+            raise Refusal(f"The simulator cannot be varied to {redact_arguments(arguments)}. {refusal}") from None
         self._arguments[column] = arguments
         env.set_attributes(self._attributes)
         task = _task_of(env, self.task.preprocessing)
         if task.action_space != self.task.action_space or _widths(task) != _widths(self.task):
             raise Refusal(
-                f"With {arguments}, the simulator has {task}, and without them {self.task}. Vary only arguments that "
-                "leave its spaces as they are."
+                f"With {redact_arguments(arguments)}, the simulator has {task}, and without them {self.task}. "
+                "Vary only arguments that leave its spaces as they are."
             )
 
     def _step(self, numbers: np.ndarray, columns: np.ndarray) -> Progress[Outcome]:

@@ -20,7 +20,7 @@ from d4pg import user_code
 from d4pg.config.presets import EXTRAS, NAMESPACES
 from d4pg.envs import naming
 from d4pg.envs.adapter import AnyEnv, render_modes
-from d4pg.envs.scenario import ACTUATOR_GAIN, DEAD_TIME
+from d4pg.envs.scenario import ACTUATOR_GAIN, DEAD_TIME, IS_VARIED
 from d4pg.envs.simulator import Simulators
 from d4pg.envs.vector import adapt
 from d4pg.errors import Refusal, missing_extra
@@ -128,7 +128,11 @@ class EnvSource:
             factory, kwargs = self._open()
             takes = _variable_arguments(factory)
             arguments = {name: value for name, value in changes.items() if name in takes or "**" in takes}
-            env = _build(factory, kwargs | arguments, worker_index, render_mode)
+            token = IS_VARIED.set(bool(changes))
+            try:
+                env = _build(factory, kwargs | arguments, worker_index, render_mode)
+            finally:
+                IS_VARIED.reset(token)
             env.argument_names = frozenset(takes)
             if of_model := {name: value for name, value in changes.items() if name not in arguments}:
                 _refuse_unknown_parameters(factory, of_model, env)
