@@ -13,7 +13,7 @@ from PIL import Image, ImageSequence
 
 from d4pg.cli import main
 from d4pg.commands.play.pictures import realised_returns
-from d4pg.commands.play.video import Gif
+from d4pg.storage.video import write_gif
 
 
 def frames_of(path):
@@ -27,12 +27,11 @@ def play(*settings):
 
 @pytest.mark.parametrize("fps", [7, 30, 50, 125])
 def test_a_gif_has_true_colours_and_true_speed(fps):
-    rng, gif = np.random.default_rng(0), Gif(Path("a.gif"), fps)
+    rng = np.random.default_rng(0)
     frames = [np.full((20, 30, 3), (250, 120, 10), np.uint8) for _ in range(100)]
     for index, frame in enumerate(frames):
         frame[3:9, index % 20 : index % 20 + 9] = rng.integers(256, size=(6, 9, 3))
-        gif.add(frame)
-    gif.close()
+    write_gif(Path("a.gif"), frames, fps)
     found = frames_of("a.gif")
     assert sum(duration for _, duration in found) == pytest.approx(100_000 / fps, abs=20)
     assert min(duration for _, duration in found) >= 20 and (len(found) == 100 or fps > 50)

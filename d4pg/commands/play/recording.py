@@ -16,9 +16,9 @@ from d4pg.acting.jobs import Trace
 from d4pg.acting.runner import Step
 from d4pg.commands.play import pictures
 from d4pg.commands.play.steering import Estimate
-from d4pg.commands.play.video import Gif, Mp4, at_size, writer_for
 from d4pg.config.settings import PlaySettings
 from d4pg.policy.stored import StoredPolicy
+from d4pg.storage.video import Gif, Mp4, writer_for
 
 _MOST_TRACED_EPISODES = 5
 
@@ -52,7 +52,6 @@ class Recording:
         self._open = contextlib.ExitStack()
         self._video: Gif | Mp4 | None = None
         self._table: Any = None
-        self._shape: tuple[int, ...] = ()
         self._spool = _Spool()
         self._distributions: list[np.ndarray | None] = []
         self._rewards: list[float] = []
@@ -119,10 +118,9 @@ class Recording:
     def _add_frame(self, frame: np.ndarray) -> None:
         if self._video is None and self._video_class is not None:
             self._video = self._video_class(self._new_file(f".{self._settings.RECORD_FORMAT}"), self._fps)
-            self._shape = frame.shape
             self._open.callback(self._video.close)
         assert self._video is not None
-        self._video.add(at_size(frame, self._shape))
+        self._video.add(frame)
 
     def _add_row(self, place: tuple[int, int], features: np.ndarray, numbers: np.ndarray, outcome: list) -> None:
         """A row of a log that DEMONSTRATIONS takes."""
