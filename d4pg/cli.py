@@ -77,7 +77,9 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("d4pg", description="From a simulator to a controller.")
+    from d4pg.commands.init import usual_settings_help
+
+    parser = argparse.ArgumentParser("d4pg", description="Train D4PG on a simulator, and use the policy.")
     parser.add_argument("--version", action="version", version=d4pg.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -94,6 +96,8 @@ def _parser() -> argparse.ArgumentParser:
             added.add_argument("run", metavar="RUN_DIR", type=Path)
         if "params" in takes:
             added.add_argument("--params", metavar="FILE", help="default: params.py, if this folder has one")
+            added.epilog = usual_settings_help(for_play=handler is _play)
+            added.formatter_class = argparse.RawDescriptionHelpFormatter
         if "scoring" in takes:
             added.add_argument("--params", metavar="FILE", help="a params file with objects that the run needs")
             added.add_argument("--against", metavar="RIVAL", help="pi, FILE.py:NAME or a policy, on the same episodes")
@@ -141,7 +145,7 @@ def _read(options: argparse.Namespace, implicit_params: bool = True) -> tuple[di
 
 
 def _init(options: argparse.Namespace) -> None:
-    """Write a commented params.py into this folder."""
+    """Write a short params.py into this folder."""
     from d4pg.commands.init import params_template
 
     try:

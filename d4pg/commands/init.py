@@ -1,26 +1,47 @@
-"""The params.py that `d4pg init` writes."""
+"""The settings that most users change, as `d4pg init` writes them and as `--help` lists them."""
 
-import textwrap
+from textwrap import TextWrapper, indent
 
-from d4pg.algorithms import algorithm
 from d4pg.config.fields import rules
-from d4pg.config.settings import ALGOS, PlaySettings, Settings
+from d4pg.config.presets import PRESETS
+from d4pg.config.settings import PlaySettings, Settings
 
-_OPENING = '''"""Settings for d4pg. Only ENV is needed; the others are shown, commented out, with their defaults.
+_USUAL = {
+    Settings: (
+        *("ENV", "ENV_KWARGS", "ALGO", "PRESET", "RANDOM_SEED", "DISCOUNT_RATE"),
+        *("MAX_ENV_STEPS", "MAX_SECONDS", "EVAL_EVERY", "NUM_AGENTS", "RUN_DIR", "RESUME"),
+    ),
+    PlaySettings: ("CKPT", "NUM_EPS_PLAY", "SHOW_CRITIC", "RENDER"),
+}
+_TEMPLATE = '''"""Settings for d4pg. Only ENV is needed. The others that most users change show their defaults.
 
-Most users need no more than ENV, ENV_KWARGS, MAX_ENV_STEPS, MAX_SECONDS, RUN_DIR, RESUME, CONTROLLER, START_FROM,
-TRACKING, LIMITS, MAX_TRAVEL, RANDOMISE and NUM_AGENTS.
+docs/settings.md lists every setting. Any of them can be added here, or given on the command line as NAME=VALUE.
 """
 
 
 class train_params:
-    ENV = "Pendulum-v1"
+{train}
+
+
+class play_params:
+    """With nothing set, plays the best policy of the newest run."""
+
+{play}
 '''
 
 
 def params_template() -> str:
-    play_opening = '\n\nclass play_params:\n    """With nothing set, plays the best policy of the newest run."""\n'
-    return _OPENING + _commented(Settings) + play_opening + _commented(PlaySettings)
+    return _TEMPLATE.format(train=_class_body(Settings), play=_class_body(PlaySettings))
+
+
+def usual_settings_help(for_play: bool) -> str:
+    """The end of a command's --help."""
+    settings_class = PlaySettings if for_play else Settings
+    lines = ["the settings that most users change (docs/settings.md lists all):"]
+    for name in _USUAL[settings_class]:
+        wrapper = TextWrapper(79, initial_indent=f"  {name:<15}", subsequent_indent=" " * 17, break_on_hyphens=False)
+        lines += wrapper.wrap(meaning(settings_class, name))
+    return "\n".join(lines)
 
 
 def literal(value: object) -> str:
@@ -30,25 +51,20 @@ def literal(value: object) -> str:
     return f'"{value}"' if isinstance(value, str) else repr(value)
 
 
-def other_defaults(name: str) -> str:
-    """Such as "PPO: 64, A3C: 32", or nothing where all algorithms share the default."""
-    defaults = {algo: algorithm(algo).defaults for algo in ALGOS}
-    return ", ".join(f"{algo}: {literal(values[name])}" for algo, values in defaults.items() if name in values)
+def meaning(settings_class: type, name: str) -> str:
+    """A setting's description, with the values that it can take unless it names them itself."""
+    rule = rules(settings_class)[name]
+    choices = [literal(choice) for choice in (PRESETS if name == "PRESET" else rule.choices)]
+    return rule.doc if all(choice in rule.doc for choice in choices) else f"{rule.doc} Choices: {', '.join(choices)}."
 
 
-def _commented(settings_class: type) -> str:
-    """Each setting's description and default, as comments in a class's body."""
+def _class_body(settings_class: type) -> str:
+    """Each usual setting under its description. All but ENV are commented out."""
     defaults = settings_class()
-    lines = []
-    for name, rule in rules(settings_class).items():
-        if rule.heading:
-            lines += ["", f"    # --- {rule.heading} ---"]
-        doc = rule.doc + (f" It is {rule.allowed()}." if rule.choices else "")
-        if other_defaults(name):
-            doc += f" ({other_defaults(name)})"
-        lines += ["", *textwrap.wrap(doc, 108, initial_indent="    # ", subsequent_indent="    # ")]
-        if (settings_class, name) != (Settings, "ENV"):
-            lines.append(f"    # {name} = {literal(getattr(defaults, name))}")
-        else:
-            lines.append("    # ENV is set above.")
-    return "\n".join(lines) + "\n"
+    wrapper = TextWrapper(116, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
+    paragraphs = []
+    for name in _USUAL[settings_class]:
+        comment = wrapper.fill(meaning(settings_class, name))
+        line = 'ENV = "Pendulum-v1"' if name == "ENV" else f"# {name} = {literal(getattr(defaults, name))}"
+        paragraphs.append(f"{comment}\n{line}")
+    return indent("\n\n".join(paragraphs), "    ")
