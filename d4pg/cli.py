@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _STARTED = time.monotonic()
 _FORMATS = ("savedmodel", "litert", "onnx", "keras", "c", "fmu")
+_BAND_HELP = "the median and range over the seeds (the default), or the interquartile mean and its 95%% interval"
 _VARY_HELP = "also score these values of actuator_gain, dead_time or a simulator's argument; may be repeated"
 
 
@@ -121,15 +122,19 @@ def _parser() -> argparse.ArgumentParser:
     sweep.add_argument("--vary", metavar="NAME=[A,B]", action="append", default=[], help="may be repeated")
     sweep.add_argument("--output", metavar="DIR", type=Path, help="default: data/ENV/sweep")
     sweep.add_argument("--jobs", metavar="N", type=int, help="runs at once; default: as many as fit")
+    sweep.add_argument("--score", choices=("best", "last"), default="best", help="each run's policy; default: best")
     for scoring, count in ((evaluate, 100), (report, 20), (sweep, 30)):
         scoring.add_argument("--episodes", metavar="N", type=int, default=count, help=f"to score on; default: {count}")
     export = command(_export, "policy")
     export.add_argument("--format", required=True, type=str.lower, choices=_FORMATS)
     export.add_argument("--output", metavar="PATH", required=True, type=Path)
     plot = command(_plot)
-    plot.add_argument("runs", metavar="RUN_DIR", nargs="+", type=Path)
+    plot.add_argument("runs", metavar="[NAME=]FOLDER", nargs="+", help="a run or a folder of runs, and its label")
     plot.add_argument("--output", metavar="FILE", required=True, type=Path, help="a .png, .svg or .pdf")
     plot.add_argument("--x", choices=("steps", "seconds"), default="steps", help="the horizontal axis; default: steps")
+    plot.add_argument("--y", metavar="COLUMN", default="mean_return", help="of eval.csv; default: mean_return")
+    plot.add_argument("--band", choices=("range", "ci"), default="range", help=_BAND_HELP)
+    plot.add_argument("--aggregate", action="store_true", help="one panel for all tasks, each scaled from 0 to 1")
     return parser
 
 
@@ -166,8 +171,8 @@ def _check(options: argparse.Namespace) -> None:
 
 def _train(options: argparse.Namespace) -> None:
     """Train a policy."""
+    from d4pg.commands.train import launch
     from d4pg.networks.startup import OPTIONAL_IMPORTS
-    from d4pg.training.launch import launch
 
     in_file, _, typed = _read(options)
     launch(in_file | typed, _STARTED, hide=OPTIONAL_IMPORTS)
@@ -214,10 +219,10 @@ def _report(options: argparse.Namespace) -> None:
 
 def _sweep(options: argparse.Namespace) -> None:
     """Train on several seeds and combinations of settings, and compare them."""
-    from d4pg.commands.sweep.sweep import Sweep, in_words
+    from d4pg.commands.sweep import Sweep, in_words
 
     in_file, _, typed = _read(options)
-    sweep = Sweep(in_file, typed, options.vary, options.output, options.episodes)
+    sweep = Sweep(in_file, typed, options.vary, options.output, options.episodes, options.score)
     results = sweep.run(options.seeds, options.jobs)
     print(json.dumps(results) if options.json else in_words(results))
 
@@ -233,4 +238,4 @@ def _plot(options: argparse.Namespace) -> None:
     """Draw learning curves."""
     from d4pg.commands.plot import plot
 
-    plot(options.runs, user_path(options.output), options.x)
+    plot(options.runs, user_path(options.output), options.x, options.y, options.band, options.aggregate)

@@ -9,9 +9,11 @@ import pytest
 from helpers import ENVIRONMENT, command, gone, read_json, start, wait_for
 
 from d4pg.cli import main
-from d4pg.commands.sweep.sources import Sources, files_of_simulator
-from d4pg.commands.sweep.sweep import Sweep, in_words
+from d4pg.commands import sweep as sweeping
+from d4pg.commands.sweep import Sweep, in_words
+from d4pg.commands.sweep_sources import Sources, files_of_simulator
 from d4pg.training.plan import make_plan
+from d4pg.user_code import Parcel
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +51,7 @@ def plant():
 
 
 def test_a_sweep_keeps_the_settings_that_it_began_with_and_repeats_nothing():
-    words = command("sweep", "--seeds=2", "--jobs=1", "--episodes=2", "--output=out", "--json")
+    words = command("sweep", "--seeds=2", "--jobs=1", "--episodes=2", "--output=out", "--score=last", "--json")
     Path("params.py").write_text(PARAMS.format(price=1))
     sweep = subprocess.Popen(words, stdout=subprocess.PIPE, env=ENVIRONMENT)
     wait_for(lambda: list(Path().glob("out/*/train.log")) or sweep.poll())
@@ -58,7 +60,7 @@ def test_a_sweep_keeps_the_settings_that_it_began_with_and_repeats_nothing():
     assert result["scores"] == pytest.approx([-1000, -1000], abs=20) and len(set(result["scores"])) == 2
     assert result["ci95"] == pytest.approx(12.706 * np.ptp(result["scores"]) / 2, rel=1e-3)
     assert [read_json(Path(run, "config.json"))["RANDOM_SEED"] for run in result["runs"]] == [0, 1]
-    assert Path("out/curves.png").exists()
+    assert Path("out/curves.png").exists() and read_json("out/sweep.json")["score"] == "last"
 
     Path("params.py").write_text(PARAMS.format(price=1))
     again = subprocess.run(words, capture_output=True, text=True, env=ENVIRONMENT)
@@ -81,6 +83,28 @@ def test_a_simulators_sources_are_the_modules_and_files_that_it_reads_and_not_it
     assert [path.name for path in sources.changed()] == ["scale.txt"]
 
 
+def test_the_users_parts_count_among_the_sources(monkeypatch):
+    Path("net.py").write_text("def layers(x): return x")
+    Path("law.py").write_text("def act(observation): return [0.0]")
+    settings = {"ENV": "plant.py:Plant", "ACTOR_NETWORK": "net.py:layers", "CRITIC_NETWORK": [8]}
+    (run,) = planned(monkeypatch, settings, ["CONTROLLER=[law.py:act]"])
+    assert {"net.py", "law.py"} < {path.name for path in run.sources.digests}
+
+
+def test_the_policy_that_is_asked_for_is_scored(monkeypatch):
+    folder = Path("run")
+    (folder / "policies").mkdir(parents=True)
+    for name in ("best", "last"):
+        (folder / "policies" / f"{name}.npz").write_text(name)
+    monkeypatch.setattr(sweeping, "launch", lambda *_, **__: None)
+    monkeypatch.setattr(sweeping, "evaluate", lambda file, *_, **__: {"mean": file.read_text()})
+    packed = Parcel.of(({"ENV": "plant.py:Plant"}, None), "")
+    best, last = (sweeping.SweepRun({}, 0, folder, packed, Sources([]), name, 2, None) for name in ("best", "last"))
+    assert [run._train_and_score("")["mean"] for run in (best, last)] == ["best", "last"]
+    (folder / "score.json").write_text(json.dumps({"mean": 1} | best._scoring()))
+    assert best.scores() and not last.scores()
+
+
 def test_an_installed_simulator_counts_and_the_libraries_that_it_uses_do_not(monkeypatch):
     package = Path("site-packages/vendor").resolve()
     package.mkdir(parents=True)
@@ -99,6 +123,7 @@ def test_runs_of_another_simulator_or_another_object_are_not_reused(monkeypatch,
     assert len({*first, *folders(["TAU=[0.1,0.2]"])}) == 4 and "costs.py changed" in capsys.readouterr().err
     assert folders(model=range(1)) != folders(model=range(2))
     assert main(["sweep", "ENV=plant.py:Plant", "--vary", "TAU=[0.1,7]"]) == 2
+    assert main(["sweep", "ENV=plant.py:Plant", "--vary", "TAU=[0.1]", "--vary", "TAU=[0.2]"]) == 2
 
 
 def planned(monkeypatch, settings, vary=()):

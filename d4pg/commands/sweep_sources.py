@@ -12,15 +12,16 @@ from pathlib import Path
 import d4pg
 from d4pg.acting.evaluator import Evaluator
 from d4pg.acting.jobs import Describe, Work
+from d4pg.config.settings import Settings
 from d4pg.envs import naming
 from d4pg.envs.simulator import SET_UP_SECONDS
 from d4pg.envs.source import EnvSource
 from d4pg.files import user_path
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.stored import policy_file
-from d4pg.runtime.processes import ProcessLauncher
-from d4pg.runtime.supervisor import Supervisor
+from d4pg.runtime.supervisor import local_workers
 from d4pg.training.plan import Plan
+from d4pg.training.resuming import CODE_SETTINGS
 from d4pg.training.workers import evaluation_kwargs
 from d4pg.user_code import Parcel, find_callable, is_installed
 
@@ -61,61 +62,62 @@ def files_of_head_start(plan: Plan) -> list[Path]:
     return [file.resolve() for file in files if file.is_file()]
 
 
+def code_in(settings: Settings) -> list[object]:
+    """The user's own parts among the settings, each an object, "module:name" or "file.py:name"."""
+    values = [getattr(settings, name) for name in CODE_SETTINGS]
+    items = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    return [item for item in items if not isinstance(item, str | int | None) or ":" in str(item)]
+
+
 def files_of_simulator(plan: Plan) -> list[Path]:
-    """Tries the simulator in a worker, and returns the modules and data files that it is made from."""
+    """Tries the simulator in a worker, and returns the modules and data files that it and the user's parts need."""
     s = plan.settings
     if s.CONTROLLER == "pi":  # which is not tuned yet
         s = dataclasses.replace(s, CONTROLLER=None, RESIDUAL=None)
-    networks = [network for network in (s.ACTOR_NETWORK, s.CRITIC_NETWORK) if not isinstance(network, tuple | None)]
     registration = naming.spec_of(plan.env_name)
     arguments = [s.ENV_KWARGS, evaluation_kwargs(s)] if s.EVAL_ENV_KWARGS else [s.ENV_KWARGS]
     watcher = functools.partial(
         _FileWatcher,
         [EnvSource.pack(plan.env_name, s.ENV, kwargs, s.CONTROLLER) for kwargs in arguments],
         Preprocessing.of(s),
-        Parcel.of(networks, "ACTOR_NETWORK or CRITIC_NETWORK"),
+        Parcel.of(code_in(s), "A setting"),
         set(_files_named_in([arguments, registration and registration.kwargs])),
         _package_of(plan.env_name),
     )
-    name = "the simulator"
-    with Supervisor(ProcessLauncher(), {name: lambda replacements: watcher}, s.AGENT_TIMEOUT) as supervisor:
-        (files,) = supervisor.ask(Describe(), [[name]]) or []
+    with local_workers({"the simulator": watcher}, s.AGENT_TIMEOUT) as workers:
+        (files,) = workers.run_jobs([Describe()])
     return files
 
 
+@dataclasses.dataclass
 class _FileWatcher:
     """A worker that makes the simulators, takes a few steps, and notes each file that Python opens meanwhile."""
 
-    def __init__(
-        self, sources: list[EnvSource], preprocessing: Preprocessing, networks: Parcel, named: set[Path], package: str
-    ) -> None:
-        """Tries nothing yet.
-
-        Args:
-            named: Files and folders that the simulator's arguments name. Native code may read the files unseen.
-            package: The one that defines the simulator. Its modules count even if it is installed.
-        """
-        self._package = package
-        self._sources, self._preprocessing, self._networks, self._named = sources, preprocessing, networks, named
-        self._read: set[str] = set()
-        self._written: set[str] = set()
+    sources: list[EnvSource]
+    preprocessing: Preprocessing
+    code: Parcel
+    named: set[Path]  # files and folders that the simulator's arguments name; native code may read them unseen
+    package: str  # the one that defines the simulator; its modules count even if it is installed
+    read: set[str] = dataclasses.field(default_factory=set)
+    written: set[str] = dataclasses.field(default_factory=set)
 
     def run(self, job: Describe, shared: None) -> Work:
         sys.addaudithook(self._note_opened)
         yield SET_UP_SECONDS
-        for network in self._networks.open():
-            find_callable(network, "A network")
-        for source in self._sources:
-            with contextlib.closing(Evaluator(source, self._preprocessing, 0)) as evaluator:
+        for part in self.code.open():
+            if isinstance(part, str):
+                find_callable(part, "A setting that takes code")
+        for source in self.sources:
+            with contextlib.closing(Evaluator(source, self.preprocessing, 0)) as evaluator:
                 yield from evaluator.run(job, None)
         imported = _imported_files()
         modules = {file for file in imported.values() if not is_installed(file)}
         folders = {Path.cwd(), *(module.parent for module in modules)}
-        modules |= {file for name, file in imported.items() if name.partition(".")[0] == self._package}
-        read, written = ({Path(name).resolve() for name in list(names)} for names in (self._read, self._written))
+        modules |= {file for name, file in imported.items() if name.partition(".")[0] == self.package}
+        read, written = ({Path(name).resolve() for name in list(names)} for names in (self.read, self.written))
         data = {path for path in read if any(_is_visible_in(path, folder) for folder in folders)}
-        data |= {path for path in read if not self._named.isdisjoint(path.parents)}
-        data |= {path for path in self._named if path in read or path.suffix.lower() not in _OUTPUT_SUFFIXES}
+        data |= {path for path in read if not self.named.isdisjoint(path.parents)}
+        data |= {path for path in self.named if path in read or path.suffix.lower() not in _OUTPUT_SUFFIXES}
         # What the simulator writes, such as its log, is not what it is made from.
         data = {path for path in data - written if not is_installed(path)}
         return [path for path in (modules - written) | data if path.is_file()]
@@ -126,7 +128,7 @@ class _FileWatcher:
     def _note_opened(self, event: str, arguments: tuple) -> None:
         if event in ("open", "ctypes.dlopen") and isinstance(arguments[0], str | bytes | os.PathLike):
             writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-            (self._written if writes else self._read).add(os.path.abspath(os.fsdecode(arguments[0])))
+            (self.written if writes else self.read).add(os.path.abspath(os.fsdecode(arguments[0])))
 
 
 def _package_of(env_name: str) -> str:

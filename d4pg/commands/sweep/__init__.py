@@ -1,1 +1,0 @@
-"""`d4pg sweep`. Private."""
