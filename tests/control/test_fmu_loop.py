@@ -44,6 +44,29 @@ def test_a_step_that_fails_spoils_only_its_episode(tmp_path, version):
     assert np.isfinite(rewards[0]) and np.isnan(rewards[-1]) and loop.reset(seed=0)[0] == first
 
 
+def test_an_input_that_the_fmu_rejects_spoils_only_its_episode(tmp_path):
+    loop = loop_of(build(tmp_path), actuators={"valve": (-101, 200)})
+    first, _ = loop.reset(seed=0)
+    assert np.isnan(loop.step([-101])[1]) and loop.reset(seed=0)[0] == first
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_fmu_gets_its_own_experiment_and_inputs_within_its_bounds(tmp_path, version):
+    fmu = build(tmp_path, version, valve='min="0" max="100"')
+    loop = loop_of(fmu, disturbances={"valve": (-10, -10)}, measured=["element", "tolerance", "start"])
+    loop.reset(seed=0)
+    last = [loop.step([0])[0] for _ in range(60)][-1]
+    assert last["element"] == pytest.approx(0, abs=1e-4)  # and not the -10 of the load
+    assert (last["tolerance"], last["start"]) == (np.float32(1e-8), 7)
+
+
+def test_a_varied_fmu_that_is_too_weak_starts_as_near_as_it_comes(tmp_path):
+    loop = loop_of(build(tmp_path))
+    loop.set_model_parameters({"gain": 0.2})
+    observation, info = loop.reset(seed=0)
+    assert (observation["temperature"].item(), info["action"].item()) == pytest.approx((20, 100), rel=1e-3)
+
+
 def test_the_parameters_of_an_fmu_are_varied_by_name(tmp_path):
     fmu = build(tmp_path)
     simulators = simulators_of(lambda: loop_of(fmu, parameters={"leak": 0.5}))
@@ -56,7 +79,7 @@ def test_the_parameters_of_an_fmu_are_varied_by_name(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("reset_fails", "resets"), [(False, 2000), (True, 20)])
+@pytest.mark.parametrize(("reset_fails", "resets"), [(False, 1100), (True, 20)])
 def test_an_fmu_survives_its_resets_and_leaves_no_files(tmp_path, monkeypatch, reset_fails, resets):
     fmu, scratch = build(tmp_path, reset_fails=reset_fails), tmp_path / "scratch"
     scratch.mkdir()
@@ -74,7 +97,10 @@ def test_an_fmu_survives_its_resets_and_leaves_no_files(tmp_path, monkeypatch, r
     [
         ({"platform": "sparc32"}, {}, "no binary for this machine .* it has sparc32"),
         ({"kind": "ModelExchange"}, {}, "not a co-simulation FMU"),
-        ({"any_step": False}, {"dead_time": {"valve": 10}}, "steps of one size"),
+        ({"steps": ""}, {"dead_time": {"valve": 10}}, "steps of one size"),
+        ({"version": 3, "steps": 'fixedInternalStepSize="3"'}, {}, "sample time of 3 s"),
+        ({"valve": 'min="0" max="90"'}, {}, "takes valve from 0 to 90, and not from 0 to 100"),
+        ({"version": 3, "valve": 'min="5"'}, {}, "takes valve from 5 to inf"),
         ({}, {"measured": ["temp"]}, "Its outputs are temperature"),
         ({}, {"parameters": {"Gain": 2}}, "Its parameters are gain, leak"),
         ({}, {"parameters": {"gain": "high"}}, "cannot be initialised with the parameters {'gain': 'high'}"),

@@ -59,7 +59,7 @@ def offset(quiet: d4pg.Loop, controller: Any, beyond: float | None = None) -> fl
     if beyond is not None:
         set_points = set_points + (0.5 + beyond) * quiet.ports.spans
     schedule = {0: quiet.nominal, 1: Conditions(set_points, loads)}
-    schedule[steps // 2] = Conditions(set_points, quiet.load_ranges[1])
+    schedule[steps // 2] = Conditions(set_points, quiet.ports.load_ranges[1])
     observation, info = quiet.reset(seed=0, options={"schedule": schedule})
     controller.reset(action=info["action"])
     errors = []

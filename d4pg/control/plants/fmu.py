@@ -1,5 +1,6 @@
 """A co-simulation FMU, of FMI 2 or 3, as a plant."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -7,7 +8,6 @@ import re
 import shutil
 import weakref
 import zipfile
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,10 @@ from typing import Any
 import fmpy
 import numpy as np
 from fmpy.fmi1 import FMICallException
+from fmpy.simulation import apply_start_values
 from scipy import optimize
 
-from d4pg.control.plants.model import Model, Ports, Rest, refuse_unknown
+from d4pg.control.plants.plant import Model, Ports, Rest, refuse_unknown
 from d4pg.errors import Refusal
 
 _FLOATS = ("Real", "Float64", "Float32")
@@ -32,7 +33,7 @@ _FAILED = 1e6  # the error that stands for a run in which the FMU fails
 class _Searches:
     """What has been found out about the rests of one plant."""
 
-    rests: dict[bytes, Rest | None] = field(default_factory=dict)  # by their set-points and loads
+    rests: dict[bytes, Rest] = field(default_factory=dict)  # by their set-points and loads
     first: optimize.OptimizeResult | None = None  # each later search starts from its solution, with its Jacobian
 
 
@@ -45,21 +46,26 @@ def _searches_of(plant: str) -> _Searches:
 class FmuModel(Model):
     """An FMU's state cannot be set, so it is run to its rest: one episode's time of approach, and one of holding."""
 
-    most_starts = 32
+    starts = 32
     unreachable_remedy = "Narrow set_points, widen actuators, or lengthen duration, within which an FMU must settle."
 
     def __init__(self, path: Path, ports: Ports, parameters: dict[str, Any]) -> None:
-        self._path, self._ports, self._parameters = path, ports, parameters
+        self._path = path
+        self._ports = ports
+        self._parameters = parameters
         self._description = _read_description(path)
         self._variables = {variable.name: variable for variable in self._description.modelVariables}
         self._check_names()
         self._inputs = [self._variables[name] for name in ports.inputs]
         self._outputs = [self._variables[name] for name in ports.outputs]
+        self._lowest, self._highest = np.array([self._bounds_of(index) for index in range(len(ports.inputs))]).T
+        self.sample_time = float(self._description.coSimulation.fixedInternalStepSize or 0)
         self._is_fmi2 = self._description.fmiVersion.startswith("2")
         self._folder = fmpy.extract(path)
         self._remove_folder = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self._instance: Any = None
-        self._can_reset, self._has_failed = True, False
+        self._can_reset = True
+        self._has_failed = False
         self._time = 0.0
         self._searches = _searches_of(repr((hashlib.sha256(path.read_bytes()).digest(), ports, parameters)))
 
@@ -76,19 +82,34 @@ class FmuModel(Model):
             if variable.type not in _FLOATS or variable.dimensions:
                 raise Refusal(f"The FMU's {name!r} is not a single real number. Give the model a port that is one.")
 
-    def find_rest(self, set_points: np.ndarray, loads: np.ndarray) -> Rest | None:
+    def _bounds_of(self, index: int) -> tuple[float, float]:
+        """The bounds that an input declares. Its range must lie within them, and a load on an actuator stops there."""
+        ports, variable = self._ports, self._inputs[index]
+        lowest = float(variable.min or getattr(variable.declaredType, "min", None) or "-inf")
+        highest = float(variable.max or getattr(variable.declaredType, "max", None) or "inf")
+        is_actuator = index < len(ports.middle)
+        ends = ports.load_ranges[:, index]
+        low, high = ports.middle[index] + ports.half_range[index] * np.array([-1, 1]) if is_actuator else ends
+        if max(lowest - low, high - highest) > 1e-9 * (high - low):
+            raise Refusal(
+                f"The FMU takes {variable.name} from {lowest:g} to {highest:g}, and not from {low:g} to {high:g}. "
+                f"Narrow its range in {'actuators' if is_actuator else 'disturbances'}."
+            )
+        return lowest, highest
+
+    def find_rest(self, set_points: np.ndarray, loads: np.ndarray) -> Rest:
         key, rests = set_points.tobytes() + loads.tobytes(), self._searches.rests
         if key not in rests:
             rests[key] = self._solve(set_points, loads)
         return rests[key]
 
-    def _solve(self, set_points: np.ndarray, loads: np.ndarray) -> Rest | None:
+    def _solve(self, set_points: np.ndarray, loads: np.ndarray) -> Rest:
         """The action of the approach fills an integrator, such as a tank, and the action at rest balances it."""
         ports = self._ports
 
-        def rest_at(positions: np.ndarray) -> Rest:
+        def rest_at(positions: np.ndarray, holds: bool = True) -> Rest:
             approach, holding = ports.middle + ports.half_range * (positions.reshape(2, -1) - 2)
-            return Rest(holding, approach)
+            return Rest(holding, approach, holds)
 
         def residuals(positions: np.ndarray) -> np.ndarray:
             outputs = self._run_to(rest_at(positions), loads)[:, : len(set_points)]
@@ -109,10 +130,9 @@ class FmuModel(Model):
         found = optimize.least_squares(
             residuals, start, bounds=(1, 3), method="dogbox", diff_step=1e-4, xtol=1e-6, ftol=1e-3, max_nfev=30
         )
-        if np.abs(found.fun).max() >= _REST_TOLERANCE:
-            return None
-        self._searches.first = self._searches.first or found
-        return rest_at(found.x)
+        if holds := np.abs(found.fun).max() < _REST_TOLERANCE:
+            self._searches.first = self._searches.first or found
+        return rest_at(found.x, holds)
 
     def start(self, rest: Rest, loads: np.ndarray) -> None:
         self._run_to(rest, loads)
@@ -123,12 +143,11 @@ class FmuModel(Model):
         steps = max(round(ports.duration / ports.period / (2 * _SAMPLES_AT_REST)), 1)
         approach, holding = ports.inputs_for(rest.state, loads), ports.inputs_for(rest.action, loads)
         self._initialise(approach)
-        self._step(ports.period, 2 * _SAMPLES_AT_REST * steps)
-        self._write(holding)
-        self._step(ports.period, _SAMPLES_AT_REST * steps)
+        self.advance(ports.period, approach, 2 * _SAMPLES_AT_REST * steps)
+        self.advance(ports.period, holding, _SAMPLES_AT_REST * steps)
         samples = []
         for _ in range(_SAMPLES_AT_REST):
-            self._step(ports.period, steps)
+            self.advance(ports.period, holding, steps)
             samples.append(self.read(holding))
         return np.array(samples)
 
@@ -141,29 +160,28 @@ class FmuModel(Model):
                 self._can_reset = False
         if self._instance is None or not self._can_reset or self._has_failed:
             self._instantiate()
+        stored = self._description.defaultExperiment
+        self._time = float(getattr(stored, "startTime", None) or 0)
+        experiment = {"startTime": self._time, "tolerance": float(getattr(stored, "tolerance", None) or 0) or None}
         try:
-            self._set_parameters()
+            apply_start_values(self._instance, self._description, self._parameters)
             if self._is_fmi2:
-                self._instance.setupExperiment(startTime=0.0)
-            self._instance.enterInitializationMode()
+                self._instance.setupExperiment(**experiment)
+                self._instance.enterInitializationMode()
+            else:
+                self._instance.enterInitializationMode(**experiment)
             self._write(inputs)
             self._instance.exitInitializationMode()
-        except (FMICallException, TypeError) as error:
+        except Exception as error:  # FMPy raises no narrower kind
             raise Refusal(
                 f"{self._path.name} cannot be initialised with the parameters {self._parameters} ({error}). "
                 "Check their values and types, and the ranges of the inputs."
             ) from None
-        self._time = 0.0
-
-    def _set_parameters(self) -> None:
-        for name, value in self._parameters.items():
-            variable = self._variables[name]
-            kind = variable.type if variable.type != "Enumeration" else "Integer" if self._is_fmi2 else "Int64"
-            getattr(self._instance, f"set{kind}")([variable.valueReference], np.ravel(value).tolist())
 
     def _instantiate(self) -> None:
         self._free()
-        folder, self._has_failed = Path.cwd(), False
+        folder = Path.cwd()
+        self._has_failed = False
         try:
             self._instance = fmpy.instantiate_fmu(self._folder, self._description, "CoSimulation")
         except Exception as error:  # FMPy raises no narrower kind
@@ -172,38 +190,38 @@ class FmuModel(Model):
                 f"{self._path.name} does not start here ({error}). Export it again for this machine."
             ) from None
 
-    def prepare(self, intervals: Collection[float]) -> None:
-        takes_any_step = self._description.coSimulation.canHandleVariableCommunicationStepSize
-        if set(intervals) != {self._ports.period} and not takes_any_step:
+    def prepare(self, seconds: float) -> None:
+        super().prepare(seconds)
+        if seconds != self._ports.period and not self._description.coSimulation.canHandleVariableCommunicationStepSize:
             raise Refusal(f"{self._path.name} takes steps of one size only. Make each dead time whole periods.")
 
-    def advance(self, seconds: float, inputs: np.ndarray) -> None:
-        self._write(inputs)
-        self._step(seconds, 1)
-
-    def _step(self, seconds: float, count: int) -> None:
-        """After a step that fails, the standard allows no further calls, so the outputs are NaN until a reset."""
+    def advance(self, seconds: float, inputs: np.ndarray, count: int = 1) -> None:
+        """After a call that fails, the standard allows no further ones, so the outputs are NaN until a reset."""
         if self._has_failed:
             return
-        try:
+        self._has_failed = True  # unless every call below succeeds
+        with contextlib.suppress(FMICallException):
+            self._write(inputs)
             for _ in range(count):
-                self._instance.doStep(self._time, seconds)
+                flags = self._instance.doStep(self._time, seconds)
+                if not self._is_fmi2:  # FMI 2 asks to end by its status, which FMPy raises
+                    _, asks_to_end, returned_early, _ = flags
+                    if asks_to_end or returned_early:
+                        return
                 self._time += seconds
-        except FMICallException:
-            self._has_failed = True
+            self._has_failed = False
 
     def _write(self, inputs: np.ndarray) -> None:
-        if self._has_failed:
-            return
-        for variable, value in zip(self._inputs, inputs.tolist(), strict=True):
+        for variable, value in zip(self._inputs, inputs.clip(self._lowest, self._highest).tolist(), strict=True):
             getattr(self._instance, f"set{variable.type}")([variable.valueReference], [value])
 
     def read(self, inputs: np.ndarray) -> np.ndarray:
-        if self._has_failed:
-            return np.full(len(self._outputs), np.nan)
-        return np.array(
-            [getattr(self._instance, f"get{each.type}")([each.valueReference])[0] for each in self._outputs]
-        )
+        if not self._has_failed:
+            with contextlib.suppress(FMICallException):
+                values = [getattr(self._instance, f"get{each.type}")([each.valueReference]) for each in self._outputs]
+                return np.ravel(values)
+        self._has_failed = True
+        return np.full(len(self._outputs), np.nan)
 
     def _free(self) -> None:
         """FMPy unloads the library too, which clears whatever it has leaked."""

@@ -4,24 +4,27 @@ import functools
 import itertools
 import math
 import numbers
+import os
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from d4pg.config import fields
-from d4pg.control.plants.model import Ports, Rest
-from d4pg.control.plants.plant import DeadTimes, Plant
-from d4pg.errors import Refusal
+from d4pg.control.plants.plant import DeadTimes, Model, Plant, Ports, Rest
+from d4pg.envs.scenario import IS_VARIED
+from d4pg.errors import Refusal, require
 
 Ranges = Mapping[str, tuple[float, float]]
 Observation = dict[str, np.ndarray]
 
-_FEWEST_STEPS, _MOST_STEPS = 10, 1_000_000
+_FEWEST_STEPS = 10
+_MOST_STEPS = 1_000_000
 _DRAWS_OF_A_START = 20
-_MOST_SET_POINTS_CHECKED_TOGETHER = 4
+_CORNERS_CHECKED = 16  # of the set-points' ranges: all those of four set-points
 
 
 class Conditions(NamedTuple):
@@ -36,7 +39,8 @@ class Loop(gymnasium.Env):
 
     The observation has a key for each measured output, and `<name>_set_point` for each controlled one. The action
     holds the actuators, in the order and the units given. The reward is minus the sum of the absolute errors, without
-    noise, each over the range of its set-point. `info["disturbances"]` counts the steps of the disturbances so far.
+    noise, each over the range of its set-point. `info["true"]` has the controlled outputs without noise, and
+    `info["disturbances"]` counts the steps of the disturbances so far.
 
     Args:
         model: A python-control system (linear or not, continuous or discrete), or the path of a co-simulation FMU.
@@ -67,8 +71,10 @@ class Loop(gymnasium.Env):
         limits: Mapping[str, tuple[float | None, float | None]] | None = None,
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
-        actuators, set_points = _ranges("actuators", actuators), _ranges("set_points", set_points)
-        disturbances, noise = _ranges("disturbances", disturbances or {}), _amounts("noise", noise or {})
+        actuators = _ranges("actuators", actuators)
+        set_points = _ranges("set_points", set_points)
+        disturbances = _ranges("disturbances", disturbances or {})
+        noise = _amounts("noise", noise or {})
         if not (actuators and set_points) or any(low == high for low, high in actuators.values()):
             raise Refusal("A Loop needs a set-point, and actuators that can move. Give each a (lowest, highest) value.")
         self.max_episode_steps = _steps_in(duration, period)
@@ -82,14 +88,15 @@ class Loop(gymnasium.Env):
         outputs = tuple(dict.fromkeys([*self._measured, *self.limits]))
         self._low, self._high = np.array(list(actuators.values())).T
         self._set_point_ranges = np.array(list(set_points.values())).T
-        self.load_ranges = np.array([disturbances.get(name, (0.0, 0.0)) for name in inputs]).T
+        load_ranges = np.array([disturbances.get(name, (0.0, 0.0)) for name in inputs]).T
         # A set-point that never changes has no range, so its own size is the scale of its errors.
         spans = np.array([(high - low) or abs(high) or 1.0 for low, high in set_points.values()])
         middle, half_range = (self._low + self._high) / 2, (self._high - self._low) / 2
-        self.ports = Ports(inputs, outputs, middle, half_range, spans, self.dt, float(duration))
-        self._make_plant = functools.partial(Plant, model, self.ports, _amounts("dead_time", dead_time or {}))
+        self.ports = Ports(inputs, outputs, middle, half_range, load_ranges, spans, self.dt, float(duration))
         self._parameters = dict(parameters or {})
-        self._plant = self._make_plant(self._parameters)
+        make_model = functools.partial(_make_model, model, self.ports, self._parameters)
+        self._make_plant = functools.partial(Plant, make_model, self.ports, _amounts("dead_time", dead_time or {}))
+        self._plant = self._make_plant()
         self.model_parameters = self._plant.model.parameter_names
 
         if unmeasured := [name for name in noise if name not in self._measured]:
@@ -100,33 +107,38 @@ class Loop(gymnasium.Env):
             raise Refusal("A measured output has the name of a set-point, <name>_set_point. Rename it in the model.")
         bounds = [(-np.inf, np.inf)] * len(self._measured) + list(set_points.values())
         boxes = [(key, _box([low], [high])) for key, (low, high) in zip(self._keys, bounds, strict=True)]
-        self.observation_space, self.action_space = gymnasium.spaces.Dict(boxes), _box(self._low, self._high)
-        self.nominal = Conditions(self._set_point_ranges.mean(0), self.load_ranges.mean(0))
-        self._check_reach()
+        self.observation_space = gymnasium.spaces.Dict(boxes)
+        self.action_space = _box(self._low, self._high)
+        self.nominal = Conditions(self._set_point_ranges.mean(0), load_ranges.mean(0))
+        # A varied plant may be too weak for its set-points. They are still asked of it, and its score shows it.
+        self._is_varied = IS_VARIED.get()
+        self._rest_at(self.nominal)  # later searches start from this one
+        if not self._is_varied:
+            self._check_reach()
 
     def set_model_parameters(self, values: Mapping[str, Any]) -> None:
-        """Changes the plant from the next reset on. Set-points that it can no longer reach are still asked of it."""
-        self._parameters |= values
+        """Varies the plant, from the next reset on."""
+        self._parameters.update(values)
+        self._is_varied = True
         self._plant.close()
-        self._plant = self._make_plant(self._parameters)
-        self._plant.model.find_rest(*self.nominal)  # later searches start from this one
+        self._plant = self._make_plant()
+        self._rest_at(self.nominal)
 
     def _check_reach(self) -> None:
         """Refuses a range of set-points with an end that cannot be held, with all else in the middle of its range."""
-        self._rest_at(self.nominal)
         for index, ends in enumerate(self._set_point_ranges.T):
             for end in ends:
                 set_points = self.nominal.set_points.copy()
                 set_points[index] = end
                 self._rest_at(Conditions(set_points, self.nominal.loads))
-        if 1 < len(self.tracking) <= _MOST_SET_POINTS_CHECKED_TOGETHER:
-            for corner in map(np.array, itertools.product(*self._set_point_ranges.T)):
-                if self._plant.model.find_rest(corner, self.nominal.loads) is None:
-                    warnings.warn(f"The actuators cannot hold {self._in_words(corner)} together.", stacklevel=3)
-                    break
+        for corner in map(np.array, itertools.islice(itertools.product(*self._set_point_ranges.T), _CORNERS_CHECKED)):
+            if not self._plant.model.find_rest(corner, self.nominal.loads).holds:
+                warnings.warn(f"The actuators cannot hold {self._in_words(corner)} together.", stacklevel=3)
+                break
 
     def _rest_at(self, conditions: Conditions) -> Rest:
-        if (rest := self._plant.model.find_rest(*conditions)) is None:
+        rest = self._plant.model.find_rest(*conditions)
+        if not (rest.holds or self._is_varied):
             ranges = zip(self.action_names, self._low, self._high, strict=True)
             raise Refusal(
                 f"The set-point {self._in_words(conditions.set_points)} is unreachable: the model does not come to "
@@ -148,7 +160,8 @@ class Loop(gymnasium.Env):
         else:
             first, rest, outputs = self._start_at_random()
             self._schedule = self._draw_schedule(first)
-        self._steps, self._load_steps, self._conditions = 0, 0, self._schedule[0]
+        self._steps = self._load_steps = 0
+        self._conditions = self._schedule[0]
         action = rest.action.clip(self._low, self._high).astype(np.float32)
         return self._observe(outputs), {**self._limited(outputs), "action": action}
 
@@ -157,10 +170,10 @@ class Loop(gymnasium.Env):
         model = self._plant.model
         for _ in range(_DRAWS_OF_A_START):
             rng = self.np_random
-            if model.most_starts:
-                rng = np.random.default_rng(rng.integers(model.most_starts))
-            first = Conditions(rng.uniform(*self._set_point_ranges), rng.uniform(*self.load_ranges))
-            if (rest := model.find_rest(*first)) is not None:
+            if model.starts:
+                rng = np.random.default_rng(rng.integers(model.starts))
+            first = Conditions(rng.uniform(*self._set_point_ranges), rng.uniform(*self.ports.load_ranges))
+            if (rest := model.find_rest(*first)).holds or self._is_varied:
                 outputs = self._plant.start(rest, first.loads)
                 if self.within_limits(self._limited(outputs)):
                     return first, rest, outputs
@@ -169,13 +182,15 @@ class Loop(gymnasium.Env):
 
     def _draw_schedule(self, first: Conditions) -> dict[int, Conditions]:
         """Four steps, about evenly spread, of which the last leaves a quarter of the episode to settle in."""
-        rng, schedule, current = self.np_random, {0: first}, first
-        for turn in range(4):
-            if turn % 2 == 0:
+        rng = self.np_random
+        schedule = {0: first}
+        current = first
+        for index in range(4):
+            if index % 2 == 0:
                 current = Conditions(rng.uniform(*self._set_point_ranges), current.loads)
             else:
-                current = Conditions(current.set_points, rng.uniform(*self.load_ranges))
-            schedule[math.ceil(self.max_episode_steps * 0.22 * (turn + rng.uniform(0.1, 0.4)))] = current
+                current = Conditions(current.set_points, rng.uniform(*self.ports.load_ranges))
+            schedule[math.ceil(self.max_episode_steps * 0.22 * (index + rng.uniform(0.1, 0.4)))] = current
         return schedule
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict]:
@@ -184,7 +199,8 @@ class Loop(gymnasium.Env):
         outputs = self._plant.step(self.ports.inputs_for(position, loads))
         # Against the set-points that the action was chosen for, not those that the observation is about to show.
         reward = -float(np.abs(outputs[: len(set_points)] - set_points).dot(1 / self.ports.spans))
-        info = {**self._limited(outputs), "disturbances": self._load_steps}
+        true = dict(zip(self.tracking, outputs.tolist(), strict=False))
+        info = {**self._limited(outputs), "true": true, "disturbances": self._load_steps}
         self._steps += 1
         if self._steps in self._schedule:
             self._conditions = self._schedule[self._steps]
@@ -207,6 +223,18 @@ class Loop(gymnasium.Env):
 
     def close(self) -> None:
         self._plant.close()
+
+
+def _make_model(source: object, ports: Ports, parameters: dict[str, Any]) -> Model:
+    if isinstance(source, str | os.PathLike):
+        require("fmpy", "A Loop from an FMU", "fmu")
+        from d4pg.control.plants.fmu import FmuModel
+
+        return FmuModel(Path(source), ports, parameters)
+    require("control", "A Loop from a python-control system", "control")
+    from d4pg.control.plants.systems import model_of
+
+    return model_of(source, ports, parameters)
 
 
 def _box(low: Any, high: Any) -> gymnasium.spaces.Box:
