@@ -1,4 +1,5 @@
 import re
+from datetime import datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from d4pg.cli import main
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.spaces import Box, Composite, Discrete
 from d4pg.policy.task import Task
-from d4pg.replay.logs import cells, log
+from d4pg.replay.logs import csv_file, demonstrations
 from d4pg.replay.logs.demonstrations import read_demonstrations
 
 HEADER = "episode,step,observation_0,action_0,reward,terminated\n"
@@ -84,7 +85,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("cells_at_a_time", [1, 1000])
 def test_a_log_as_people_save_it_gives_the_clean_steps(form, cells_at_a_time, monkeypatch):
-    monkeypatch.setattr(cells, "_CELLS_AT_A_TIME", cells_at_a_time)
+    monkeypatch.setattr(csv_file, "_CELLS_AT_A_TIME", cells_at_a_time)
     steps = read_text(FORMS[form])
     assert steps.valid[:, 0].tolist() == [True, True, True, False], "a last row that goes on has no successor"
     assert steps.terminated[:, 0].tolist() == [False, True, False, False]
@@ -104,10 +105,7 @@ def test_a_path_is_only_a_path(name):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (CLEAN.replace("0.75", "nan"), "row 5, column observation_0: nan is missing or not finite"),
-        (CLEAN.replace("0.75", ""), "row 5, column observation_0: nan is missing"),
         (CLEAN.replace("0.75", '"0,75"'), "row 5, column observation_0: '0,75' is not a number"),
-        ("Title\n" + EUROPEAN.replace("0,75", "Bad"), "row 6, column observation_0: 'Bad' is not a number"),
         ("episode;observation_0;action_0;reward\n0;1.250;0;1\n0;7;0;1", "row 2.*decimal mark or a thousands"),
         (CLEAN.replace("0.75,1", "0.75,1.5"), "row 5, column action_0: 1.5 is outside"),
         (CLEAN.replace("2,1,", "2,2,"), "row 5, column step: '2' does not follow"),
@@ -119,24 +117,24 @@ def test_a_path_is_only_a_path(name):
         (with_notes(20, 20, 20, 0).replace("0.75,", ""), "row 5: it has fewer cells"),
         ("valve pos episode observation_0 action_0 reward T\n1 0 0 0 0 9\n1 0 1 0 0 9", "row 2: it has fewer cells"),
         (CLEAN.replace("0.75", "0,75"), "row 5: it has more cells"),
-        (CLEAN.replace("-0.5,-1,-200", ",,"), "row 3 has no values"),
         (CLEAN.replace("terminated", "observation_1"), "row 1, column observation_1: this simulator has 1"),
         (CLEAN.replace("action_0", "force"), "column action_0 is missing"),
-        (with_notes("", '"check the valve', "", ""), "line 3: a quote"),
+        (with_notes("", '"check the valve', "", ""), "row 3: a quote"),
         (with_notes('"check', "", 'pipe of 2"', ""), "row 2: a quote"),
         (timed([3, 2, 1]), "row 3, column time: '2' is earlier"),
         (timed(["0,5", "1,5", "1,0"]), "row 4, column time: '1,0' is earlier"),
         (timed([f"01.03.2026 10:0{minute}" for minute in (2, 1, 0)]), "row 3, column time.*is earlier"),
-        (timed([f"10:0{minute}" for minute in (3, 2, 1, 0)]).replace("time", "Uhrzeit"), "row 3, column 1.*earlier"),
-        (timed([0, 2, 1, 3]).replace("time", ""), "row 4, column 1: '1' is earlier"),
-        ("date;" + timed([f"2026-03-01;{t}" for t in (3, 2, 1)]).replace("time", "time_s"), "row 3, column time_s"),
+        (timed([f"10:0{minute}" for minute in (3, 2, 1, 0)]).replace("time", "Uhrzeit"), "row 3, column time.*earlier"),
+        ("date;" + timed([f"2026-03-01;{t}" for t in (3, 2, 1)]).replace("time", "time_s"), "row 3, column time"),
         (timed(["", "10:02", "10:01"]), "row 4, column time.*is earlier"),
         (timed(["9 sec", "8 sec", "7 sec"]), "row 3, column time.*is earlier"),
         (timed(["0 days 00:00:09", "0 days 00:00:08"]), "row 3, column time.*is earlier"),
-        (timed([0, 1, 1, 2, 2]).replace("1;0;2", "1;0;1").replace("2;0;4", "2;0;3"), "row 4, column time.*is repeated"),
         (timed(["10:02", "10:01", "Bad", "09:59"]), "row 3, column time.*is earlier"),
-        ("episode,observation_0,action_0,reward\n1,0,0,0\n1,1,0,0\n0,2,0,0\n0,3,0,0", "row 4.*may be newest first"),
-        (CLEAN.replace("-1,-200", ",-200"), "row 3, column action_0: nan is missing"),
+        ("Title\n" + EUROPEAN.replace("0,75", "12 K"), "row 6, column observation_0: '12 K' is not a number"),
+        (with_notes("", "pumps 1, 2, 3, 4, 5, 6, 7, 8", "", ""), "row 3: it has more cells than the header's 7"),
+        (timed([0, 1, 5, 6, 30, 70, 71, 200]), "row 3, column time: '1' is not evenly spaced"),
+        (timed(np.random.default_rng(0).permutation(50)), "column time"),
+        ("episode,observation_0,action_0,reward\n1,5,0,\n1,6,0,", "row 2, column reward.*every row has one"),
         (HEADER, "no rows under its header"),
         ("", "no row that names the columns"),
     ],
@@ -146,24 +144,94 @@ def test_a_fault_is_named_by_file_row_and_column(text, words):
         read_text(text)
 
 
+def starts(text, period=None):
+    return read_text(text, task_of(step_seconds=period)).first[:, 0].nonzero()[0].tolist()
+
+
+def stamp(form):
+    """Writes seconds as a time that begins shortly before midnight on 1 February."""
+    return lambda seconds: f"{datetime(2026, 2, 1, 23, 58) + timedelta(seconds=float(seconds)):{form}}"
+
+
+CLOCKS = {
+    "Time": str,
+    "time_s": lambda seconds: f"{seconds:.3f}".replace(".", ","),
+    "Time [min]": lambda seconds: f"{seconds / 60:.4f}",
+    "timestamp_ms": lambda seconds: 1_770_000_000_000 + round(1000 * seconds),
+    "time (d)": lambda seconds: 46054 + seconds / 86400,
+    "timestamp": stamp("%Y-%m-%dT%H:%M:%S.%fZ"),
+    "Date": stamp("%d/%m/%Y %H:%M:%S"),
+    "DateTime": stamp("%m/%d/%Y %I:%M:%S %p"),
+    "Zeitstempel": stamp("%d.%m.%Y %H:%M:%S,%f"),
+    "date_time": stamp("%d.%m.%Y %H:%M"),
+    "Date;Time": stamp("%d.%m.%Y;%H:%M:%S"),
+    "Uhrzeit": stamp("%H:%M:%S"),
+    "time (UTC)": stamp("%I:%M:%S %p"),
+    "time": lambda seconds: stamp("%M:%S.%f")(seconds)[:7],
+    "TIME": stamp("%M:%S"),
+    "elapsed time": lambda seconds: f"{seconds} sec",
+    "Time stamp": stamp("%Y-%m-%d %H:%M"),
+}
+
+
+@pytest.mark.parametrize("title", CLOCKS)
+def test_any_clock_shows_a_gap_and_another_period_and_nothing_else(title, capsys):
+    def log_at(seconds):
+        return timed(map(CLOCKS[title], seconds)).replace("time", title, 1)
+
+    even = 4.0 * np.arange(100)
+    assert starts(log_at(even), 4) == starts(log_at(even)) == [0]
+    assert capsys.readouterr().err.count("\n") == 2, "nothing is said but how many steps were read"
+    assert starts(log_at(even + 600 * (even >= 200)), 4) == [0, 50]
+    said = capsys.readouterr().err
+    assert "row 52, column time" in said and "Resample" not in said
+    assert starts(log_at(even), 5) == [0]
+    assert re.search(r"a row every (4|3\.\d+|4\.00\d+) s, and a step takes 5 s", capsys.readouterr().err)
+
+
 @pytest.mark.parametrize(
-    "times",
+    ("times", "period", "expected"),
     [
-        ["01/02/2026 23:58", "01/02/2026 23:59", "02/02/2026 00:00", "02/02/2026 00:01"],
-        ["23:58:00", "23:59:00", "00:00:00", "00:01:00"],
-        ["2026-10-25 02:58", "2026-10-25 02:59", "2026-10-25 02:00", "2026-10-25 02:01"],
-        ["2026-03-01 10:00", "2026-03-01 10:00", "2026-03-01 10:01", "2026-03-01 10:01"],
+        ([f"2026-01-12T{hour:02}:00:00Z" for hour in (0, 1, 2, 4, 5, 6, 6, 7, 8, 9, 10, 11)], 3600, [0, 3, 6]),
+        ([f"2026-10-25 {time}" for time in ("02:58", "02:59", "02:00", "02:01")], 60, [0, 2]),
+        ([f"2026-10-25 {time}" for time in ("02:58+02:00", "02:59+02:00", "02:00+01:00", "02:01+01:00")], 60, [0]),
+        (["2026-03-01 23:59:00", "2026-03-02", "2026-03-02 00:01:00"], 60, [0]),
+        ([0, 1, 2, 3, 5, 6, 7], 1, [0, 4]),
+        ([0, 1, 2, 3, 5, 6, 7], None, [0, 4]),
+        ([0, 10, 20, 22, 32, 42], 10, [0, 3]),
+        ([0, 1, "#N/A", 3, 4], 1, [0]),
+        ([0, 1, 2, 3, "Bad", 50, 51, 52], 1, [0, 4, 5]),
+        ([round(1.3 * step) for step in range(50)], 1.3, [0]),
     ],
 )
-def test_midnight_a_clock_change_and_coarse_times_do_not_break_an_episode(times):
-    assert read_text(timed(times)).valid.sum() == 3
+def test_a_wait_far_from_the_usual_one_ends_the_episode(times, period, expected):
+    assert starts(timed(times), period) == expected
 
 
-def test_no_step_spans_a_gap_in_time_and_another_period_is_reported(capsys):
-    steps = read_text(timed([f"10:0{minute}:00" for minute in (0, 1, 2, 5, 6)]), task_of(step_seconds=4.0))
-    assert steps.valid[:, 0].tolist() == [True, True, False, True, False]
-    said = capsys.readouterr().err
-    assert "row 5" in said and "a row every 60 s, and a step takes 4 s" in said
+def test_a_step_column_does_not_hide_a_gap_or_another_period(capsys):
+    times = [f"{step};{4 * step + 0.1 * np.sin(2.4 * step) + 7200 * (step >= 20):.3f}" for step in range(40)]
+    assert starts(timed(times).replace("time", "step;time"), 1) == [0, 20]
+    assert "a step takes 1 s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cell", ["", "#DIV/0!", "#N/A", "Err:502", "NaN", "inf", "Bad", "I/O Timeout", "-", "1.#INF"])
+@pytest.mark.parametrize("columns", [[2], [3], [4], [2, 3, 4]])
+def test_a_row_with_a_missing_reading_is_left_out(cell, columns, capsys):
+    assert_fourth_step_is_left_out(dict.fromkeys(columns, cell), capsys)
+
+
+@pytest.mark.parametrize("cells", [{0: ""}, {0: "#REF!"}, {1: ""}, {1: "#DIV/0!"}, {5: "#DIV/0!"}, {3: "-9999"}])
+def test_so_is_a_row_with_no_label_or_a_code_for_its_action(cells, capsys):
+    assert_fourth_step_is_left_out(cells, capsys)
+
+
+def assert_fourth_step_is_left_out(cells, capsys):
+    table = [["a", str(step), f"{step}.5", "0.25", "-1", "0"] for step in range(7)]
+    table[3] = [cells.get(column, cell) for column, cell in enumerate(table[3])]
+    steps = read_text(HEADER + "\n".join(map(",".join, table)))
+    assert steps.observations["vector"][steps.valid].ravel().tolist() == [0.5, 1.5, 4.5, 5.5]
+    assert steps.next_observations["vector"][steps.valid].ravel().tolist() == [1.5, 2.5, 5.5, 6.5]
+    assert re.search("Warning.*log.csv, row 5.*left out", capsys.readouterr().err)
 
 
 def test_a_leading_measurement_is_not_taken_for_a_clock():
@@ -182,21 +250,19 @@ def log_of(temperatures):
 TEMPERATURES = 350 + np.sin(np.arange(300) / 10)
 
 
-def test_a_shuffled_log_with_no_clock_is_reported(capsys):
-    read_text(log_of(TEMPERATURES))
-    assert "Warning" not in capsys.readouterr().err
-    read_text(log_of(np.random.default_rng(0).permutation(TEMPERATURES)))
-    assert "shuffled" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(("code", "every"), [(-9999, 100), (-999.25, 10), (32767, 4)])
 @pytest.mark.parametrize("space", [NUMBER, Box((1,), "float32", (0.0,), (500.0,))])
 def test_no_step_is_made_from_a_code_for_a_missing_reading(code, every, space, capsys):
     steps = read_text(log_of(np.where(np.arange(300) % every == 2, code, TEMPERATURES)), task_of(space))
-    assert f"row 4, column observation_0: {code} is a code" in capsys.readouterr().err
+    assert f"row 4, column observation_0: {code} is a missing" in capsys.readouterr().err
     assert steps.valid.sum() == 299 - 2 * 300 // every
     changes = steps.next_observations["vector"] - steps.observations["vector"]
     assert np.abs(changes[steps.valid]).max() < 0.101
+
+
+def test_a_code_is_found_in_a_constant_column_and_beside_an_empty_cell():
+    assert read_text(log_of([40, 40, -9999, 40, 40, "", 40, 40])).valid.sum() == 3
+    assert read_text(log_of([1000, 1000, 999, 999])).valid.sum() == 3
 
 
 def test_true_values_stand_and_an_outlier_is_reported(capsys):
@@ -249,7 +315,7 @@ def test_moves_past_the_rate_limit_are_left_out_and_never_altered(capsys):
 
 @pytest.mark.parametrize(("limit", "value"), [("MOST_ROWS", 3), ("address_space", lambda: 100)])
 def test_too_many_rows_are_refused(limit, value, monkeypatch):
-    monkeypatch.setattr(log, limit, value)
+    monkeypatch.setattr(demonstrations, limit, value)
     with pytest.raises(d4pg.Refusal, match="over 3 rows"):
         read_text(CLEAN)
 
@@ -293,20 +359,6 @@ def test_an_episode_may_have_the_name_of_a_summary_and_notes_may_be_left_off():
     assert read_text(CLEAN.replace("terminated", "terminated,note").replace("-200,1", "-200,1,trip")).valid.sum() == 3
 
 
-@pytest.mark.parametrize("title", ["Time [s]", "time_s", "seconds"])
-@pytest.mark.parametrize("counted", [False, True])
-def test_period_and_gaps_are_checked_in_plain_seconds_and_beside_a_step_column(title, counted, capsys):
-    times = [f"{step};{time}" for step, time in enumerate((0, 10, 20, 30, 900, 910))]
-    text = timed(times).replace("time", f"{'step' if counted else 'row'};{title}")
-    assert read_text(text, task_of(step_seconds=1.0)).first[:, 0].nonzero()[0].tolist() == [0, 4]
-    assert "a row every 10 s, and a step takes 1 s" in capsys.readouterr().err
-
-
 def test_a_time_column_that_cannot_be_read_is_named(capsys):
     assert read_text(timed(["dawn", "dusk"])).valid.sum() == 1
     assert "column time: 'dawn' is no time" in capsys.readouterr().err
-
-
-def test_a_rounded_clock_does_not_overrule_the_step_column(capsys):
-    text = timed([f"{step};{round(1.3 * step)}" for step in range(200)]).replace("time", "step;seconds")
-    assert read_text(text, task_of(step_seconds=1.3)).valid.sum() == 199 and "Resample" not in capsys.readouterr().err
