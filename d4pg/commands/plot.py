@@ -196,13 +196,12 @@ def _labels(runs: list[Run]) -> list[Label]:
         varied[own_kind] |= dict.fromkeys(_differing(settings))
     labels = []
     for run in runs:
-        name, _, preset = kind(run)
-        namesakes = [other for other in varied if other[0] == name]
-        parts = [name] if name else []
-        if len({other[1] for other in namesakes}) > 1:
+        parts = [run.name] if run.name else []
+        if len({algo for name, algo, _ in varied if name == run.name}) > 1:
             parts.append(run.shown["ALGO"])
-        if len({other[2] for other in namesakes}) > 1:
-            parts.append(f"PRESET={preset}")
+        tasks_of_presets = [env for own_kind, env in peers if own_kind[:2] == kind(run)[:2]]
+        if len(set(tasks_of_presets)) < len(tasks_of_presets):  # some task has several
+            parts.append(f"PRESET={run.shown['PRESET']}")
         for setting in varied[kind(run)]:
             value = run.shown.get(setting)
             if is_withheld(value):  # a number keeps such curves apart
@@ -344,7 +343,7 @@ def _draw_aggregate(axes: Axes, curves: Curves, styles: dict, band: str, x_label
             for env, seeds in by_task.items()
         ]
         _draw_curve(axes, *summarise(tasks, band), styles[label])
-    label_curve(axes, ", ".join(ends) if len(ends) == 1 else f"All {len(ends)} tasks", x_label, y_label)
+    label_curve(axes, ", ".join(ends) if len(ends) == 1 else f"{len(ends)} tasks together", x_label, y_label)
     if in_shares:
         axes.set_xlabel(f"{x_label}, as a share of each task's longest run")
         axes.xaxis.set_major_formatter(PercentFormatter(1))

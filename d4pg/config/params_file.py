@@ -10,6 +10,7 @@ from types import ModuleType
 
 from d4pg.config.fields import rules
 from d4pg.config.settings import PlaySettings, Settings
+from d4pg.console import notice
 from d4pg.errors import Refusal
 from d4pg.files import Json, user_path
 from d4pg.user_code import import_file
@@ -29,6 +30,8 @@ def read_params(file: str | None) -> tuple[Json, Json]:
             f"{path} has no class train_params or play_params. Put the settings inside "
             "`class train_params:`, as in the file that `d4pg init` writes."
         )
+    if hasattr(module, "test_params"):
+        notice(f"test_params in {path} is ignored. Training evaluates as it goes, and `d4pg evaluate` scores a policy.")
     return _settings_in_class(module, "train_params"), _settings_in_class(module, "play_params")
 
 

@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import os
 import pty
 import select
@@ -12,13 +14,23 @@ from helpers import ENVIRONMENT, ROOT, Rig, cli, command, python, quick, rows, s
 from PIL import Image, ImageSequence
 
 from d4pg.cli import main
-from d4pg.commands.play.pictures import realised_returns
+from d4pg.commands.play.recording import histograms, realised_returns
 from d4pg.storage.video import write_gif
 
 
 def frames_of(path):
     with Image.open(path) as gif:
         return [(np.array(frame.convert("RGB")), frame.info["duration"]) for frame in ImageSequence.Iterator(gif)]
+
+
+@functools.cache
+def untrained():
+    return Rig(**quick()).stored()
+
+
+@functools.cache
+def undecided():
+    return Rig(**quick("PPO", ENV="simulators:Choosing", FINAL_LAYER_INIT=0.0)).stored()
 
 
 def play(*settings):
@@ -39,7 +51,7 @@ def test_a_gif_has_true_colours_and_true_speed(fps):
 
 
 def test_playing_needs_no_tensorflow_and_never_overwrites():
-    Rig(**quick()).save()
+    untrained().write(Path("policy.npz"))
     result = python(
         "import sys\nfrom d4pg.cli import main\n"
         "for _ in 'ab': main(['play', 'ACTOR_MODEL_DIR=policy.npz', 'NUM_EPS_PLAY=2', 'RECORD_CSV=True'])\n"
@@ -56,7 +68,7 @@ def test_playing_needs_no_tensorflow_and_never_overwrites():
 
 
 def test_play_goes_on_when_drawing_fails(capsys):
-    Rig(**quick()).save()
+    untrained().write(Path("policy.npz"))
     Path("dark.py").write_text("from simulators import Tracking\nclass Dark(Tracking):\n  def render(self): 1 / 0")
     assert play("ENV=dark.py:Dark") == 0
     printed = capsys.readouterr()
@@ -66,7 +78,7 @@ def test_play_goes_on_when_drawing_fails(capsys):
 
 def test_mp4_the_critic_and_a_changed_environment(capsys):
     Rig(**quick()).shake().save()
-    Rig(**quick(RANDOM_SEED=1)).save("other.npz")
+    untrained().write(Path("other.npz"))
     assert play("RECORD_FORMAT=mp4", "ENV_KWARGS={'length': 3}") == 0
     assert "3 steps" in capsys.readouterr().out
     assert imageio.get_reader("videos/policy.mp4").count_frames() == 3
@@ -79,6 +91,22 @@ def test_the_return_that_followed():
     assert realised_returns([1, 2, 4], 0.5, beyond=8).tolist() == [4, 6, 8]
 
 
+def test_atoms_and_quantiles_become_bars():
+    edges, heights = histograms(np.array([[0.0, 2, 3]] * 2), np.eye(3)[:2])
+    assert edges.tolist() == [-1, 1, 2.5, 3.5] and (heights == np.eye(3)[:2]).all()
+    edges, heights = histograms(np.array([[0, 0.5], [30.5, 60]]), np.full((2, 2), 0.5))
+    assert edges.tolist() == list(range(61)) and heights[0, 0] == 1 and heights[1, [30, 59]].tolist() == [0.5, 0.5]
+
+
+def test_a_policy_without_a_critic_plays_and_has_no_distribution_to_show(capsys):
+    stored = untrained()
+    network = dataclasses.replace(stored.network, critic=None, support=None)
+    dataclasses.replace(stored, network=network).write(Path("policy.npz"))
+    assert play("PRINT_STEPS=True", "RECORD_CSV=True") == 0 and "step 9: action" in capsys.readouterr().out
+    assert list(rows("videos/policy.csv")[0])[-2:] == ["reward", "terminated"]
+    assert play("SHOW_CRITIC=True") == 2 and "needs a categorical or quantile critic" in capsys.readouterr().err
+
+
 def test_a_snapshot_shows_each_stacked_frame():
     Rig(**quick("PPO", ENV="simulators:PicturedChoice", FRAME_STACK=3)).save()
     assert play("SNAPSHOT_STEP=0", "RECORD_DIR=None") == 0
@@ -87,7 +115,7 @@ def test_a_snapshot_shows_each_stacked_frame():
 
 
 def test_a_live_window(monkeypatch):
-    Rig(**quick()).save()
+    untrained().write(Path("policy.npz"))
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setattr("d4pg.commands.play.play.has_display", lambda: True)
     assert play("RENDER=True", "RECORD_DIR=None", "MAX_EP_LENGTH=2") == 0
@@ -97,7 +125,7 @@ def test_a_live_window(monkeypatch):
 
 
 def test_action_modes(capsys):
-    Rig(**quick("PPO", ENV="simulators:Choosing", FINAL_LAYER_INIT=0.0)).save()
+    undecided().write(Path("policy.npz"))
     chosen = {}
     for mode in ("greedy", "sample", "epsilon-greedy"):
         play(f"ACTION_MODE={mode}", "EPSILON=1", "PRINT_STEPS=True", "RECORD_DIR=None")
@@ -107,7 +135,7 @@ def test_action_modes(capsys):
 
 
 def test_step_by_step_through_a_real_terminal():
-    Rig(**quick("PPO", ENV="simulators:Choosing", FINAL_LAYER_INIT=0.0)).save()
+    undecided().write(Path("policy.npz"))
     ours, theirs = pty.openpty()
     words = command("play", ACTOR_MODEL_DIR="policy.npz", STEP_BY_STEP=True, RECORD_CSV=True)
     process = subprocess.Popen(words, stdin=theirs, stdout=theirs, stderr=theirs, env=ENVIRONMENT)
@@ -137,7 +165,12 @@ def test_which_policy_is_played(capsys):
     assert played("ALGO=d4pg") == "data/Pendulum-v1/D4PG_10/policies/best.npz"
     assert played("ALGO=D4PG_2", "CKPT=500") == "data/Pendulum-v1/D4PG_2/policies/500.npz"
     assert "one of: 500, best" in played("ALGO=D4PG_2", "CKPT=7")
-    assert "ALGO must be" in played("ALGO=../x") and "CKPT must be" in played("CKPT=../x")
+    assert "Set ALGO to one of" in played("ALGO=../x") and "CKPT must be" in played("CKPT=../x")
+    shutil.copytree("data/Pendulum-v1/D4PG_2", "data/Pendulum-v1/Soft_AC_1")
+    os.utime("data/Pendulum-v1/D4PG_2/policies", (2**32, 2**32))
+    assert "D4PG_2" in played() and "Soft_AC_1" in played("ALGO=soft_ac") and "AC_1" in played("ALGO=my.py:Soft_AC")
+    Path("params.py").write_text("class Soft_AC: ...\nclass train_params:\n    ALGO = Soft_AC")
+    assert played() == "data/Pendulum-v1/Soft_AC_1/policies/best.npz"
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "LunarLanderContinuous-v3", "BipedalWalker-v3", "d4pg/Snake-v0"])
@@ -154,3 +187,9 @@ def test_mujoco_records_without_a_screen():
     result = cli("play", ACTOR_MODEL_DIR="policy.npz", MAX_EP_LENGTH=2)
     assert result.returncode == 0, result.stderr
     assert frames_of("videos/policy.gif")[0][0].std() > 0
+
+
+def test_an_older_files_test_params_get_a_notice(capsys):
+    untrained().write(Path("policy.npz"))
+    Path("params.py").write_text("class play_params:\n    RECORD_DIR = None\nclass test_params:\n    NUM_EPS = 9")
+    assert play() == 0 and "test_params in params.py is ignored" in capsys.readouterr().err

@@ -1,20 +1,20 @@
-"""Playing a saved policy."""
+"""Playing a saved policy: choosing each action, by the action mode or by what the user types, and showing it."""
 
 import contextlib
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from d4pg.acting import episodes
+from d4pg.acting.actors import LawActor
 from d4pg.acting.episodes import finish, take_warnings
 from d4pg.acting.jobs import Episode
 from d4pg.acting.runner import Step
 from d4pg.commands.play.finding import SHIPPED, find_policy
-from d4pg.commands.play.recording import Recording
-from d4pg.commands.play.steering import Quit, Steering
-from d4pg.commands.play.window import Window
+from d4pg.commands.play.recording import Estimate, Recording
 from d4pg.config.settings import IN_RUN_DIR, PlaySettings
 from d4pg.config.values import check_values
 from d4pg.console import notice, say, warn
@@ -23,7 +23,9 @@ from d4pg.envs.simulator import Simulators
 from d4pg.envs.source import has_display
 from d4pg.errors import Refusal
 from d4pg.files import Json, user_path
+from d4pg.policy.graph import softmax
 from d4pg.policy.network import Network
+from d4pg.policy.spaces import Discrete
 from d4pg.policy.stored import StoredPolicy
 from d4pg.storage.folder import POLICIES
 from d4pg.storage.opening import Opened
@@ -34,10 +36,10 @@ _WHICH_POLICY = ("ACTOR_MODEL_DIR", "RUN_DIR")
 def play(train_params: Json, play_params: Json, typed: Json) -> None:
     """Plays and records episodes. The arguments are a params file's two classes, and the command line's settings."""
     settings = _settings(train_params, play_params, typed)
-    algo = train_params.get("ALGO")
-    file = find_policy(settings, algo if isinstance(algo, str) else None)
+    file = find_policy(settings, train_params.get("ALGO"))
     opened = Opened.of(file)
-    stored, preprocessing = opened.stored, opened.preprocessing(settings.MAX_EP_LENGTH)
+    stored = opened.stored
+    preprocessing = opened.preprocessing(settings.MAX_EP_LENGTH)
     critic = _critic(settings, stored)
     _refuse_unfit_options(settings, stored)
     say(f"Playing {file}")
@@ -45,7 +47,8 @@ def play(train_params: Json, play_params: Json, typed: Json) -> None:
     controller = opened.base_controller(settings.CONTROLLER or train_params.get("CONTROLLER"))
     source = opened.source(env, opened.objects_from(train_params) | settings.ENV_KWARGS, controller)
     here = Path.cwd()  # which a simulator may change
-    folder, draws = here / _record_folder(settings, file), settings.RECORD_DIR is not None or settings.RENDER
+    folder = here / _record_folder(settings, file)
+    draws = settings.RECORD_DIR is not None or settings.RENDER
     simulators = source.make(preprocessing, render_mode="rgb_array" if draws else None)
     with contextlib.closing(simulators):
         stored.refuse_unfit(simulators.task)
@@ -84,14 +87,12 @@ def _critic(settings: PlaySettings, stored: StoredPolicy) -> Network:
 
 
 def _refuse_unfit_options(settings: PlaySettings, stored: StoredPolicy) -> None:
-    if settings.SHOW_CRITIC and stored.network.support is None:
-        raise Refusal(f"SHOW_CRITIC draws D4PG's distribution, and this policy is {stored.algo}'s. Use PRINT_STEPS.")
     if settings.SNAPSHOT_STEP is not None and not stored.task.observer.cameras:
         raise Refusal("SNAPSHOT_STEP needs a policy that sees images. Use RECORD_CSV for this one's observations.")
     if settings.RENDER and not has_display():
         raise Refusal("RENDER needs a display, and there is none. Remove it: a GIF is recorded all the same.")
     if settings.ACTION_MODE == "sample" and stored.network.deterministic:
-        notice('D4PG\'s policy is deterministic, so ACTION_MODE="sample" plays as "greedy" does.')
+        notice('This policy is deterministic, so ACTION_MODE="sample" plays as "greedy" does.')
 
 
 def _record_folder(settings: PlaySettings, file: Path) -> Path:
@@ -100,6 +101,35 @@ def _record_folder(settings: PlaySettings, file: Path) -> Path:
     if file.parent == SHIPPED:
         return Path("data", file.stem, "videos")
     return file.parent.parent / "videos" if file.parent.name == POLICIES else Path("videos")
+
+
+class Quit(Exception):
+    """The user closed the window, or typed q."""
+
+
+class Window:
+    """Shows RGB frames, at most `fps` a second."""
+
+    def __init__(self, title: str, fps: float) -> None:
+        import pygame
+
+        self._fps = fps
+        self._clock = pygame.time.Clock()
+        pygame.display.init()
+        pygame.display.set_caption(title)
+
+    def show(self, frame: np.ndarray) -> bool:
+        """Draws an RGB frame, [height, width, 3]. Returns False once the user has closed the window."""
+        import pygame
+
+        size = frame.shape[1::-1]
+        screen = pygame.display.get_surface()
+        if screen is None or screen.get_size() != size:
+            screen = pygame.display.set_mode(size)
+        pygame.surfarray.blit_array(screen, frame.swapaxes(0, 1))
+        pygame.display.flip()
+        self._clock.tick(self._fps)
+        return not any(event.type == pygame.QUIT for event in pygame.event.get())
 
 
 class _Playback:
@@ -114,8 +144,11 @@ class _Playback:
         recording: Recording,
         window: Window | None,
     ) -> None:
-        self._settings, self._simulators, self._recording, self._window = settings, simulators, recording, window
-        self._steering, self._support = Steering(settings, network, critic, self._before_acting), critic.support
+        self._settings = settings
+        self._simulators = simulators
+        self._recording = recording
+        self._window = window
+        self._steering = Steering(settings, network, critic, self._before_acting)
         self._draws = recording.wants_frames or window is not None
         self._frame: np.ndarray | None = None  # from before the latest action
 
@@ -140,14 +173,15 @@ class _Playback:
             print(f"Mean return {np.mean([each.total_reward for each in played]):.6g} over {len(played)} episodes")
 
     def _play(self, number: int) -> Episode:
-        self._number, self._so_far = number, Episode(ending="quit")
+        self._number = number
+        self._so_far = Episode(ending="quit")
         scenario = Scenario(self._settings.RANDOM_SEED + number - 1)
         try:
             (episode,) = finish(episodes.play(self._simulators, self._steering, [scenario], watch=self._after_step))
         except Quit:
             episode = self._so_far
         goes_on = episode.steps > 0 and episode.ending != "terminated"
-        self._recording.end_episode(self._support, self._steering.value_of_latest() if goes_on else 0.0)
+        self._recording.end_episode(self._steering.value_of_latest() if goes_on and self._settings.SHOW_CRITIC else 0.0)
         return episode
 
     def _before_acting(self, step: int, observation: np.ndarray) -> None:
@@ -176,3 +210,109 @@ class _Playback:
             warn(f"Playing on without pictures, because render() failed:\n{traceback.format_exc().rstrip()}")
         self._draws = False
         return None
+
+
+class Steering(LawActor):
+    """Acts for one simulator. `estimate` is the critic's, of the latest action.
+
+    Args:
+        critic: the network whose critic is shown, which may come from another file.
+        before_acting: is called with each step's number and observation, before its action is chosen.
+    """
+
+    def __init__(
+        self,
+        settings: PlaySettings,
+        network: Network,
+        critic: Network,
+        before_acting: Callable[[int, np.ndarray], None],
+    ) -> None:
+        self._settings = settings
+        self._network = network
+        self._critic = critic
+        self._before_acting = before_acting
+        self._rng = np.random.default_rng(settings.RANDOM_SEED)
+
+    def start(self, columns: np.ndarray, positions: np.ndarray) -> None:
+        super().start(columns, positions)
+        self._memory = self._network.blank_memory(1)
+        self._critic_memory = self._critic.blank_memory(1)
+        self._step = 0
+
+    def choose(self, observations: np.ndarray) -> np.ndarray:
+        self._outputs, self._critic_features = self._run_networks(observations)
+        mode = self._settings.ACTION_MODE
+        network = self._network
+        if mode == "epsilon-greedy" and self._rng.random() < self._settings.EPSILON:
+            return self.simulators.actions.random(observations, self._rng)
+        return network.sample(self._outputs, self._rng) if mode == "sample" else network.greedy(self._outputs)
+
+    def act(self, columns: np.ndarray) -> None:
+        self._before_acting(self._step, self.observations[0])
+        super().act(columns)
+        self.estimate = self._estimate()
+        if self._settings.PRINT_STEPS or self._settings.STEP_BY_STEP:
+            self._print_step()
+        if self._settings.STEP_BY_STEP and (typed := self._ask()) is not None:
+            self.applied = typed
+            self.actions = self.simulators.actions.asking_for(typed, self.observations)
+            self.law.override(typed)
+            self.estimate = self._estimate()
+        self._step += 1
+
+    def value_of_latest(self) -> float:
+        """The critic's value of the latest observation, on which no action was taken."""
+        outputs, features = self._run_networks(self.observations)
+        return float(self._critic.value(features, self.observations, self._network.greedy(outputs))[0])
+
+    def _run_networks(self, observations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The actor's outputs, and the critic's features: a critic from another file has its own normaliser."""
+        features, self._memory = self._network.features(observations, self._memory)
+        critic_features, self._critic_memory = self._critic.features(observations, self._critic_memory)
+        return self._network.outputs(features, observations), critic_features
+
+    def _estimate(self) -> Estimate:
+        inputs = (self._critic_features, self.observations, self.actions)
+        distribution = self._critic.return_distribution(*inputs) if self._settings.SHOW_CRITIC else None
+        if self._settings.SHOW_CRITIC and distribution is None:
+            raise Refusal("SHOW_CRITIC needs a categorical or quantile critic, and this policy has none. Remove it.")
+        if self._critic.critic is None:
+            return Estimate()
+        return Estimate(float(self._critic.value(*inputs)[0]), distribution)
+
+    def _print_step(self) -> None:
+        actions = self.simulators.actions
+        numbers = actions.to_numbers(self.applied)[0]
+        value = "" if self.estimate.value is None else f"value {self.estimate.value:.4g}, "
+        line = f"step {self._step}: {value}action {_as_text(numbers[0] if actions.is_one_choice else numbers)}"
+        if actions.is_one_choice and not self._network.deterministic:
+            line += f", probabilities {_as_text(softmax(self._outputs))}"
+        print(line, flush=True)
+
+    def _ask(self) -> np.ndarray | None:
+        """The action that the user types, from -1 to 1 or one-hot, or None if they accept the policy's."""
+        actions = self.simulators.actions
+        space = self.simulators.actions.space
+        allowed = actions.allowed(self.observations)
+        while True:
+            try:
+                answer = input("Enter accepts, an action overrides, q quits: ").strip().lower()
+            except EOFError:
+                raise Quit from None
+            if answer in ("q", "quit"):
+                raise Quit
+            if not answer:
+                return None
+            with contextlib.suppress(ValueError):
+                numbers = np.array([answer.strip("[]()").replace(",", " ").split()], float).reshape(1, actions.numbers)
+                if actions.contains(numbers).all() and not actions.from_numbers(numbers)[~allowed].any():
+                    return actions.from_numbers(numbers)
+            form = str(space)
+            if isinstance(space, Discrete) and actions.is_one_choice:
+                form = f"a whole number from {space.starts[0]} to {space.starts[0] + actions.size - 1}"
+            print(f"An action is {form}{'' if allowed.all() else ', and not masked'}.")
+
+
+def _as_text(values: np.ndarray) -> str:
+    text = " ".join(f"{value:.4g}" for value in np.ravel(values))
+    return f"[{text}]" if np.ndim(values) else text
