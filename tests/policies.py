@@ -3,8 +3,8 @@
 import numpy as np
 from gymnasium import spaces
 
-from d4pg.policy import layers
-from d4pg.policy.graph import apply, join, trace
+from d4pg.policy import graph
+from d4pg.policy.graph import apply, flatten, join, trace
 from d4pg.policy.network import Network, Normaliser
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.spaces import describe
@@ -41,10 +41,10 @@ def random_policy(task, seed=0, lstm=False, deterministic=True):
     for name, shape in observer.shapes(observer.measured).items():
         mean = rng.uniform(-0.2, 0.2, shape) * (name not in observer.zero_at_rest)
         normalisers[name] = Normaliser(np.float32(mean), np.float32(rng.uniform(0.8, 1.2, shape)), np.array(10, "f"))
-    trunk = trace(lambda x, _: [join([layers.flatten(v) for v in x.values()])], observer.shapes(observer.for_actor))
+    trunk = trace(lambda x, _: [join([flatten(v) for v in x.values()])], observer.shapes(observer.for_actor))
     features, cell = observer.width(observer.for_actor), None
     if lstm:
-        features, cell = 4, layers.lstm([weights(features, 16), weights(4, 16), weights(16)])
+        features, cell = 4, graph.lstm([weights(features, 16), weights(4, 16), weights(16)])
     critic = dense(features + observer.width(observer.for_critic) + size * deterministic, 3 if deterministic else 1)
     kind = {"support": np.float32([-1, 0, 1])} if deterministic else {"log_std": np.zeros(size, np.float32)}
     network = Network(task.actions, normalisers, trunk, dense(features, size), critic, cell, **kind)

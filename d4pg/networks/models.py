@@ -20,7 +20,8 @@ class Call(NamedTuple):
 def calls_in(model: keras.Model) -> list[Call]:
     """The model's calls, each after those whose outputs it needs."""
     computed = {id(tensor) for tensor in model.inputs}
-    calls, wanted = [], list(model.outputs)
+    calls = []
+    wanted = list(model.outputs)
     while wanted:
         tensor = wanted[-1]
         if id(tensor) in computed:
@@ -55,15 +56,11 @@ def walk(
     """
     values = {id(tensor): value for tensor, value in zip(model.inputs, inputs, strict=True)}
 
-    def with_values(argument: object) -> Any:
-        if isinstance(argument, list | tuple):
-            return type(argument)(map(with_values, argument))
-        if isinstance(argument, dict):
-            return {key: with_values(part) for key, part in argument.items()}
+    def value_of(argument: object) -> object:
         return values[id(argument)] if isinstance(argument, keras.KerasTensor) else argument
 
     for call in calls_in(model):
-        args, kwargs = with_values(call.args), with_values(call.kwargs)
+        args, kwargs = keras.tree.map_structure(value_of, (call.args, call.kwargs))
         if isinstance(call.layer, keras.layers.Layer):
             if not args and "inputs" in kwargs:
                 args = (kwargs.pop("inputs"),)
@@ -72,7 +69,7 @@ def walk(
         if _is_plain_model(call.layer) and not has_extra_arguments(args, kwargs):
             results = walk(call.layer, keras.tree.flatten(args[0]), perform, kwargs["training"])
         else:
-            results = [perform(call.layer, args, kwargs)]
+            results = keras.tree.flatten(perform(call.layer, args, kwargs))  # a layer may have several outputs
         values.update(zip(map(id, call.outputs), results, strict=True))
     return [values[id(tensor)] for tensor in model.outputs]
 

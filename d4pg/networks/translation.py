@@ -12,7 +12,7 @@ import numpy as np
 
 from d4pg.errors import Refusal
 from d4pg.networks.models import Layer, has_extra_arguments, walk
-from d4pg.policy import layers
+from d4pg.policy import graph
 from d4pg.policy.graph import Graph, Operand, Symbol, apply, join, trace
 
 _NEVER_THE_LARGEST = -1e30  # what max pooling pads with
@@ -33,21 +33,22 @@ def translate(model: keras.Model, names: list[str], setting: str) -> Graph:
         symbol_of = {id(weight): symbol for weight, symbol in zip(weights, symbols, strict=True)}
 
         def perform(layer: Layer, args: tuple, kwargs: dict) -> Symbol:
-            kind, is_layer = type(layer).__name__, isinstance(layer, keras.layers.Layer)
+            kind = type(layer).__name__
+            is_layer = isinstance(layer, keras.layers.Layer)
+            # A nested model comes here only with an extra argument, which the check of its options names.
+            is_known = kind in (_LAYERS if is_layer else _OPERATIONS) or isinstance(layer, keras.Model)
+            if not (is_known and type(layer).__module__.startswith("keras.")):
+                raise Refusal(
+                    f"{setting} uses {kind}, which a policy file cannot hold. Build it from these layers: "
+                    f"{', '.join(sorted(_LAYERS))}; and from +, -, *, / and slices of the last axis."
+                )
             try:
-                if is_layer:
-                    _check_common_options(layer, args, kwargs)
-                table = _LAYERS if is_layer else _OPERATIONS
-                if kind in table and type(layer).__module__.startswith("keras."):
-                    if is_layer:
-                        return table[kind](layer, [symbol_of[id(weight)] for weight in layer.weights], args[0])
-                    return table[kind](layer, *args, *kwargs.values())
+                if not is_layer:
+                    return _OPERATIONS[kind](layer, *args, *kwargs.values())
+                _check_common_options(layer, args, kwargs)
+                return _LAYERS[kind](layer, [symbol_of[id(weight)] for weight in layer.weights], args[0])
             except Exception as error:  # an argument that a row does not expect can fail in any way
                 raise Refusal(f"{setting} uses {kind} in a way that a policy file cannot hold: {error}.") from None
-            raise Refusal(
-                f"{setting} uses {kind}, which a policy file cannot hold. Build it from these layers: "
-                f"{', '.join(sorted(_LAYERS))}; and from +, -, *, / and slices of the last axis."
-            )
 
         return walk(model, list(inputs.values()), perform, training=False)
 
@@ -75,9 +76,9 @@ def _activated(layer: Layer, x: Symbol) -> Symbol:
     is_stock = activation.__module__.startswith(("keras.", "tensorflow."))
     if is_stock and name in _LAYERS and not activation.weights:
         return _LAYERS[name](activation, [], x)
-    if not (is_stock and name in layers.ACTIVATIONS):
-        raise _Unsupported(f"its activation is {name}. Name one of {', '.join(layers.ACTIVATIONS)}")
-    ours = layers.ACTIVATIONS[name]
+    if not (is_stock and name in graph.ACTIVATIONS):
+        raise _Unsupported(f"its activation is {name}. Name one of {', '.join(graph.ACTIVATIONS)}")
+    ours = graph.ACTIVATIONS[name]
     # A namesake may have other defaults: keras.ops.gelu is an approximation, and keras.activations.gelu is not.
     if activation is not keras.activations.get(name):
         theirs = activation(keras.ops.convert_to_tensor(_TRIAL_INPUTS))
@@ -108,7 +109,7 @@ def _count_last_axes(axes: int | list[int] | None, x: Symbol) -> int:
 def _layer_norm(layer: Layer, weights: Weights, x: Symbol) -> Symbol:
     if getattr(layer, "rms_scaling", False):
         raise _Unsupported("it has rms_scaling. Remove that")
-    return _gain_and_bias(layer, weights, layers.standardise(x, layer.epsilon, _count_last_axes(layer.axis, x)))
+    return _gain_and_bias(layer, weights, graph.standardise(x, layer.epsilon, _count_last_axes(layer.axis, x)))
 
 
 def _batch_norm(layer: Layer, weights: Weights, x: Symbol) -> Symbol:
@@ -162,7 +163,8 @@ def _pooling(operation: str, layer: Layer, weights: Weights, x: Symbol) -> Symbo
     margins = _margins(layer.padding, x, window[:2], window[2:])
     if not any(margins):
         return apply(operation, x, *window)
-    inside, padded = apply("pad", np.ones((1, *x.shape[1:3], 1)), *margins), apply("pad", x, *margins)
+    inside = apply("pad", np.ones((1, *x.shape[1:3], 1)), *margins)
+    padded = apply("pad", x, *margins)
     if operation == "max_pool":
         return apply(operation, padded + (1 - inside) * _NEVER_THE_LARGEST, *window)
     # As in Keras, the padding does not count towards the mean.
@@ -171,7 +173,7 @@ def _pooling(operation: str, layer: Layer, weights: Weights, x: Symbol) -> Symbo
 
 def _global_pooling(operation: str, layer: Layer, weights: Weights, x: Symbol) -> Symbol:
     pooled = _as_images(lambda _, __, images: apply(operation, images, *images.shape[1:3], 1, 1))(layer, weights, x)
-    return pooled if layer.keepdims else layers.flatten(pooled)
+    return pooled if layer.keepdims else graph.flatten(pooled)
 
 
 def _merge(operation: str, layer: Layer, weights: Weights, parts: list[Symbol]) -> Symbol:
@@ -183,7 +185,7 @@ def _merge(operation: str, layer: Layer, weights: Weights, parts: list[Symbol]) 
 def _relu(layer: Layer, x: Symbol) -> Symbol:
     if getattr(layer, "threshold", 0):
         raise _Unsupported("it has a threshold. Remove that")
-    x = layers.leaky_relu(x, layer.negative_slope) if layer.negative_slope else apply("relu", x)
+    x = graph.leaky_relu(x, layer.negative_slope) if layer.negative_slope else apply("relu", x)
     return x if layer.max_value is None else apply("min", x, layer.max_value)
 
 
@@ -205,11 +207,11 @@ def _sliced(layer: Layer, x: Symbol, key: object) -> Symbol:
 def _softmax(layer: Layer, x: Symbol) -> Symbol:
     if _count_last_axes(layer.axis, x) != 1:
         raise _Unsupported("it has several axes. Use the last")
-    return layers.softmax(x)
+    return graph.ACTIVATIONS["softmax"](x)
 
 
 def _activation(name: str, layer: Layer, x: Symbol) -> Symbol:
-    return layers.ACTIVATIONS[name](x)
+    return graph.ACTIVATIONS[name](x)
 
 
 def _arithmetic(operation: str, layer: Layer, x: Operand, y: Operand) -> Symbol:
@@ -235,29 +237,29 @@ _LAYERS: dict[str, Callable[..., Symbol]] = {
     "Average": lambda layer, weights, parts: _merge("add", layer, weights, parts) / float(len(parts)),
     "Concatenate": lambda layer, _, parts: join(parts, layer.axis),
     "Reshape": lambda layer, _, x: _reshaped(x, layer.target_shape),
-    "Flatten": lambda _, __, x: layers.flatten(x),
+    "Flatten": lambda _, __, x: graph.flatten(x),
     "Activation": lambda layer, _, x: _activated(layer, x),
     "ReLU": lambda layer, _, x: _relu(layer, x),
-    "LeakyReLU": lambda layer, _, x: layers.leaky_relu(x, layer.negative_slope),
-    "PReLU": lambda _, weights, x: layers.leaky_relu(x, weights[0]),
-    "ELU": lambda layer, _, x: layers.elu(x, layer.alpha),
+    "LeakyReLU": lambda layer, _, x: graph.leaky_relu(x, layer.negative_slope),
+    "PReLU": lambda _, weights, x: graph.leaky_relu(x, weights[0]),
+    "ELU": lambda layer, _, x: graph.elu(x, layer.alpha),
     "Softmax": lambda layer, _, x: _softmax(layer, x),
 }
 # What operators and the functions of keras.ops and keras.activations leave in a model.
 _OPERATIONS: dict[str, Callable[..., Symbol]] = {
     **{kind: partial(_arithmetic, operation) for kind, operation in _ELEMENTWISE.items()},
     **dict.fromkeys(("Divide", "TrueDivide"), partial(_arithmetic, "div")),
-    **{name.title().replace("_", ""): partial(_activation, name) for name in layers.ACTIVATIONS},
+    **{name.title().replace("_", ""): partial(_activation, name) for name in graph.ACTIVATIONS},
     "ReLU": _relu,
-    "LeakyRelu": lambda layer, x: layers.leaky_relu(x, layer.negative_slope),
-    "Elu": lambda layer, x: layers.elu(x, layer.alpha),
-    "Gelu": lambda layer, x: layers.gelu(x, layer.approximate),
+    "LeakyRelu": lambda layer, x: graph.leaky_relu(x, layer.negative_slope),
+    "Elu": lambda layer, x: graph.elu(x, layer.alpha),
+    "Gelu": lambda layer, x: graph.gelu(x, layer.approximate),
     "Softmax": _softmax,
     "Negative": lambda _, x: x * -1.0,
     "Log": lambda _, x: apply("log", x),
     "Matmul": lambda _, x, matrix: apply("matmul", x, matrix),
     "Square": lambda _, x: x * x,
-    **dict.fromkeys(("Abs", "Absolute"), lambda _, x: layers.absolute(x)),
+    **dict.fromkeys(("Abs", "Absolute"), lambda _, x: np.abs(x)),
     "Concatenate": lambda layer, parts: join(parts, layer.axis),
     "GetItem": _sliced,
 }

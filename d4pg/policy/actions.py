@@ -1,24 +1,137 @@
-"""Between a network's actions and the simulator's.
+"""Between a network's actions and the simulator's: a head for each kind of action, the whole space, and its masks.
 
-An action has three forms: a row of float32 for networks (-1 to 1, or one-hot), a row of numbers in the simulator's
-units, and the value that `step` takes.
-
-Action masks, in the forms that Gymnasium, SB3-contrib, PettingZoo, RLlib and Tianshou use.
+An action has three forms: a row of float32 for networks (in half ranges, -1 to 1, or one-hot), a row of `numbers` in
+the simulator's units, and the value that `step` takes. `outputs` are a network's last layer, and `allowed` is the mask.
+Exports trace `greedy`, `to_numbers`, `from_numbers` and `saturate`, so those may use only what `graph.Symbol` supports.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from d4pg.errors import Refusal
-from d4pg.policy.action_maps import Absolute, ActionMap, FineIncremental, Incremental, Residual
-from d4pg.policy.heads import HEADS, Choices, Continuous, Head
+from d4pg.policy.parts import Absolute, ActionMap, Incremental, Residual, clip
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.spaces import Box, Composite, Discrete, Space, assemble, leaves, part_at, refuse_too_many_actions
+from d4pg.policy.tracking import FineIncremental
 
+MASKED_LOGIT = np.float32(-1e9)
 _SATURATED = 0.99
-_LARGEST_TRACKING_MOVE = 0.5  # in half ranges
+_MASK_KEYS = ("action_mask", "action_masks")
+
+
+class Continuous:
+    """A Box. Networks see each number as -1 to 1."""
+
+    def __init__(self, space: Box, trained_for: Box) -> None:
+        """A policy trained for other bounds asks for the same physical action, and saturates at these."""
+        self.space = space
+        self.numbers = space.width
+        self.low = np.array(space.low, np.float64)
+        self.high = np.array(space.high, np.float64)
+        self.middle = np.add(trained_for.high, trained_for.low) / 2
+        self.half_range = np.subtract(trained_for.high, trained_for.low) / 2
+        self.is_whole = np.dtype(space.dtype).kind != "f"
+
+    def bounds(self) -> np.ndarray:
+        """[2, columns]: the lowest and the highest action that the simulator takes."""
+        return self.from_numbers(np.array([self.low, self.high]))
+
+    def greedy(self, outputs: np.ndarray, squashed: bool) -> np.ndarray:
+        """The action without noise. A deterministic actor's outputs are `squashed` by tanh; a Gaussian's, clipped."""
+        return np.tanh(outputs) if squashed else clip(outputs)
+
+    def sample(self, outputs: np.ndarray, log_std: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return outputs + np.exp(log_std) * rng.standard_normal(outputs.shape, np.float32)
+
+    def random(self, allowed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return rng.uniform(-1, 1, allowed.shape).astype(np.float32)
+
+    def perturb(self, actions: np.ndarray, noise: np.ndarray, scales: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+        """Adds exploration noise. `noise` is standard normal, and `scales` has a row for each action."""
+        return clip(actions + scales * noise)
+
+    def to_numbers(self, actions: np.ndarray) -> np.ndarray:
+        values = np.minimum(np.maximum(self.middle + self.half_range * actions, self.low), self.high)
+        return np.rint(values) if self.is_whole else values
+
+    def from_numbers(self, numbers: np.ndarray) -> np.ndarray:
+        return ((numbers - self.middle) / np.where(self.half_range > 0, self.half_range, 1)).astype(np.float32)
+
+    def contains(self, numbers: np.ndarray) -> np.ndarray:
+        slack = 1e-6 * np.maximum(np.abs(self.low), np.abs(self.high))  # float32's bound, written as a decimal
+        return (self.low - slack <= numbers) & (numbers <= self.high + slack)
+
+    def changes(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """How far each number moved, in half ranges."""
+        return np.abs(after - before)
+
+
+class Choices:
+    """A Discrete, MultiDiscrete or MultiBinary. Networks see each choice one-hot, and give a logit for each option."""
+
+    is_whole = True
+
+    def __init__(self, space: Discrete, trained_for: Discrete) -> None:
+        self.space = space
+        self.numbers = len(space.counts)
+        self._counts = np.array(space.counts)
+        self._starts = np.array(space.starts)
+        self._options = np.concatenate([np.arange(count) for count in space.counts])  # each one's index in its choice
+        self._firsts = np.cumsum(self._counts) - self._counts
+        self.groups = [slice(*ends) for ends in itertools.pairwise([*self._firsts.tolist(), space.width])]
+
+    def bounds(self) -> np.ndarray:
+        return np.array([[0] * self.space.width, [1] * self.space.width], np.float32)
+
+    def greedy(self, outputs: np.ndarray, squashed: bool = False) -> np.ndarray:
+        """The option with the largest output in each choice."""
+        return self._one_hot(self._indices(outputs))
+
+    def sample(self, outputs: np.ndarray, log_std: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Draws from the softmax of the outputs, by the Gumbel-max trick."""
+        return self.greedy(outputs + rng.gumbel(size=outputs.shape))
+
+    def random(self, allowed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if allowed.all():
+            return self._one_hot(rng.integers(self._counts, size=(len(allowed), self.numbers)))
+        return self.greedy(np.where(allowed, rng.random(allowed.shape), -1))
+
+    def perturb(self, actions: np.ndarray, noise: np.ndarray, scales: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+        """Makes each choice at random, with about its row's scale as the chance."""
+        # The mean of normal numbers is independent of which of them is largest, so one draw settles both
+        # whether to explore and the option. The logistic function of 1.7 x is close to the normal distribution's CDF.
+        draws = np.add.reduceat(noise, self._firsts, -1) / np.sqrt(self._counts)
+        at_random = (1 / (1 + np.exp(-1.7 * draws)) < scales).repeat(self._counts, -1)
+        return np.where(at_random, self.greedy(np.where(allowed, noise, MASKED_LOGIT)), actions)
+
+    def to_numbers(self, actions: np.ndarray) -> np.ndarray:
+        return self._indices(actions) + self._starts
+
+    def from_numbers(self, numbers: np.ndarray) -> np.ndarray:
+        return self._one_hot(np.clip(np.rint(numbers) - self._starts, 0, self._counts - 1))
+
+    def contains(self, numbers: np.ndarray) -> np.ndarray:
+        return (numbers == np.rint(numbers)) & (self._starts <= numbers) & (numbers < self._starts + self._counts)
+
+    def changes(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """1 for each choice that changed."""
+        return (self._indices(before) != self._indices(after)).astype(np.float32)
+
+    def _indices(self, scores: np.ndarray) -> np.ndarray:
+        if len(self.groups) == 1:
+            return scores.argmax(-1, keepdims=True)
+        return np.concatenate([scores[..., group].argmax(-1, keepdims=True) for group in self.groups], -1)
+
+    def _one_hot(self, indices: np.ndarray) -> np.ndarray:
+        chosen = indices if self.numbers == 1 else indices.repeat(self._counts, -1)
+        return np.equal(chosen, self._options).astype(np.float32)
+
+
+Head = Continuous | Choices
+_HEADS: dict[type, type] = {Box: Continuous, Discrete: Choices}
 
 
 class Actions:
@@ -34,19 +147,19 @@ class Actions:
         numbers: The numbers of the simulator's action: one for each continuous number, and one for each choice.
         heads: For each leaf of the space, its columns and its head.
         choices: The columns of each single choice.
-        rate_limit: MAX_ACTION_CHANGE for each column, in half ranges.
         map: From a network's action to the plant's.
     """
 
     def __init__(self, space: Space, preprocessing: Preprocessing, trained_for: Space | None = None) -> None:
-        self.space, self.residual = space, preprocessing.residual
+        self.space = space
+        self.residual = preprocessing.residual
         self.places = [place for place, _ in leaves(space)]
         self.size = sum(leaf.width for _, leaf in leaves(space))
         refuse_too_many_actions(self.size)
         self.heads: list[tuple[slice, Head]] = []
         start = 0
         for (_, leaf), (_, trained_leaf) in zip(leaves(space), leaves(trained_for or space), strict=True):
-            self.heads.append((slice(start, start + leaf.width), HEADS[type(leaf)](leaf, trained_leaf)))
+            self.heads.append((slice(start, start + leaf.width), _HEADS[type(leaf)](leaf, trained_leaf)))
             start += leaf.width
         self.numbers = sum(head.numbers for _, head in self.heads)
         self.is_continuous = np.concatenate([[type(head) is Continuous] * head.space.width for _, head in self.heads])
@@ -58,21 +171,21 @@ class Actions:
         ]
         self.is_one_choice = isinstance(space, Discrete) and not space.shape
         self._lowest, self._highest = np.concatenate([head.bounds() for _, head in self.heads], -1)
-        self._are_floats = not (self.choices or any(head.is_whole for head in self._continuous()))
-        limits = preprocessing.max_action_change
-        for name, value in {"MAX_ACTION_CHANGE": limits, "RESIDUAL": self.residual}.items():
-            if value is not None and not self._are_floats:
-                raise Refusal(f"{name} needs actions that are all floats, and these are {space}. Remove it.")
-        self.rate_limit = None if limits is None else self._rate_limit(limits)
-        self.map = self._choose_map(tracks=bool(preprocessing.tracking))
+        self.map = self._choose_map(preprocessing)
 
-    def _choose_map(self, tracks: bool) -> ActionMap:
+    def _choose_map(self, preprocessing: Preprocessing) -> ActionMap:
+        limits = preprocessing.max_action_change
+        if any(head.is_whole for _, head in self.heads):
+            if limits is None and self.residual is None:
+                return Absolute()
+            name = "RESIDUAL" if limits is None else "MAX_ACTION_CHANGE"
+            raise Refusal(f"{name} needs actions that are all floats, and these are {self.space}. Remove it.")
+        rate_limit = None if limits is None else self._rate_limit(limits)
         if self.residual is not None:
-            return Residual(self.residual, self.rate_limit)
-        if tracks and self._are_floats:
-            largest = np.full(self.size, _LARGEST_TRACKING_MOVE, np.float32)
-            return FineIncremental(largest if self.rate_limit is None else np.minimum(largest, self.rate_limit))
-        return Absolute() if self.rate_limit is None else Incremental(self.rate_limit)
+            return Residual(self.residual, rate_limit)
+        if preprocessing.tracking:
+            return FineIncremental(self.size, rate_limit)
+        return Absolute() if rate_limit is None else Incremental(rate_limit)
 
     def by_head(self, function: Callable[..., np.ndarray], *batches: np.ndarray) -> np.ndarray:
         """Joins `function(head, *its columns of each batch)` over the heads."""
@@ -172,20 +285,21 @@ class Actions:
         """Whether each mask leaves an option open in every choice."""
         return np.logical_and.reduce([mask[..., group].any(-1) for group in self.choices])
 
+    def forbids(self, mask: np.ndarray, applied: np.ndarray) -> np.ndarray:
+        """[batch, 1]: how many choices of `applied` the mask forbids. A held action ends when there is one."""
+        return (applied * (1.0 - mask)) @ np.ones((self.size, 1), np.float32)
+
     def _split(self, numbers: np.ndarray) -> list[tuple[Head, np.ndarray]]:
         if len(self.heads) == 1:
             return [(self.heads[0][1], numbers)]
-        ends = np.cumsum([head.numbers for _, head in self.heads])[:-1]
-        return [(head, part) for (_, head), part in zip(self.heads, np.split(numbers, ends, -1), strict=True)]
-
-    def _continuous(self) -> list[Continuous]:
-        return [head for _, head in self.heads if isinstance(head, Continuous)]
+        ends = itertools.accumulate(head.numbers for _, head in self.heads)
+        return [(head, numbers[..., end - head.numbers : end]) for (_, head), end in zip(self.heads, ends, strict=True)]
 
     def _rate_limit(self, limits: tuple[float, ...]) -> np.ndarray:
         """MAX_ACTION_CHANGE in half ranges, less a few units of float32's rounding so that it is never broken."""
         if len(limits) not in (1, self.size):
             raise Refusal(f"MAX_ACTION_CHANGE has {len(limits)} numbers. Give one, or one for each of {self.size}.")
-        heads = self._continuous()
+        heads = [head for _, head in self.heads if isinstance(head, Continuous)]
         half_range = np.concatenate([head.half_range for head in heads])
         largest = np.concatenate([np.abs(head.middle) + head.half_range for head in heads])
         usable = np.array(limits) - 8 * np.spacing(largest.astype(np.float32))
@@ -204,11 +318,11 @@ def _rows(numbers: np.ndarray, head: Head) -> Any:
     return batch if head.space.shape or isinstance(head, Choices) else [np.array(row) for row in batch]
 
 
-_MASK_KEYS = ("action_mask", "action_masks")
-
-
 def mask_in(*holders: object) -> object:
-    """The mask in the first of these infos or Dict observations that has one, or None."""
+    """The mask in the first of these infos or Dict observations that has one, or None.
+
+    It knows where Gymnasium, SB3-contrib, PettingZoo, RLlib and Tianshou keep it.
+    """
     for holder in holders:
         if isinstance(holder, Mapping):
             for key in (*_MASK_KEYS, "mask") if "obs" in holder else _MASK_KEYS:  # Tianshou's is beside "obs"

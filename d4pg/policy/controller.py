@@ -1,15 +1,9 @@
-"""A controller that the user wrote.
+"""A controller that the user wrote, and recognising the one that a RESIDUAL policy corrects but cannot hold."""
 
-Recognising the user's controller that a RESIDUAL policy corrects, which its file cannot hold.
-"""
-
-import ast
 import contextlib
-import functools
-import hashlib
+import copy
 import inspect
-import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,9 +11,15 @@ import numpy as np
 from d4pg.config.settings import Settings
 from d4pg.errors import Refusal
 from d4pg.files import Json
-from d4pg.policy.actions import Actions
+from d4pg.policy.actions import Actions, Choices
+from d4pg.policy.spaces import Box, assemble, leaves
 from d4pg.policy.task import Task
 from d4pg.user_code import find_callable, parameters_of
+
+# For each step of a made-up episode, how far its inputs spread as a share of their ranges. Small comes first, so that
+# a controller shows its gains before it saturates.
+_SPREADS = np.geomspace(1e-3, 1, 16)[:, None]
+_ROUNDING = 1e-5  # in half ranges
 
 
 class Controller:
@@ -46,122 +46,83 @@ class Controller:
         return actions.saturate(actions.from_numbers(numbers[None])[0])
 
 
-_CHANGING_METHODS = ("append", "extend", "insert", "pop", "clear", "update", "setdefault", "fill")
-
-
 def corrected_controller(settings: Settings, task: Task) -> Json:
     """What a policy file says of the controller: `identify` of the user's under RESIDUAL, and else nothing."""
     if settings.RESIDUAL is None or settings.CONTROLLER == "pi":
         return {}
-    return identify(find_callable(settings.CONTROLLER, "CONTROLLER"))
+    return identify(find_callable(settings.CONTROLLER, "CONTROLLER"), task)
 
 
-def identify(controller: Callable[..., Any]) -> Json:
-    """Its name, and digests of its code and of its constants, such as gains. The controller is not called.
+def identify(controller: Callable[..., Any], task: Task) -> Json:
+    """Its name, and its outputs for a few made-up inputs if they say what it is.
 
-    The digest of the code ignores comments and layout, and is None where Python cannot find the source.
+    They do not if it fails on them, gives one action for all, or answers otherwise a second time. The last is also
+    how state shows that neither a copy nor `reset` protects, so `difference` never disturbs such a controller.
     """
-    constants: dict[str, object] = {}
-    while isinstance(controller, functools.partial):
-        constants |= {f"argument {index}": value for index, value in enumerate(controller.args)} | controller.keywords
-        controller = controller.func
-    owner = getattr(controller, "__self__", controller)  # of a bound method
-    definition: Any = owner if inspect.isfunction(owner) or inspect.isclass(owner) else type(owner)
-    definitions, outer_values = _reached_from(definition)
-    trees = [tree for tree in map(_syntax_tree, definitions) if tree]
-    state = {name for tree in trees for name in _changed_names(tree)}
-    # A helper may change a list or a dict that it is handed.
-    handed_on = {name for tree in trees for name in _arguments_of_calls(tree)}
-    state |= {name for name in handed_on if isinstance(outer_values.get(name), list | dict)}
-    constants |= {name: value for name, value in outer_values.items() if name not in state}
-    if not inspect.isfunction(owner):
-        constants |= _constructor_arguments(owner, definition, state)
-    numbers = {name: _numbers(value) for name, value in sorted(constants.items())}
-    return {
-        "name": definition.__name__,
-        "code": _digest("\n".join(map(ast.unparse, trees))) if trees else None,
-        "constants": _digest(repr({name: value for name, value in numbers.items() if value is not None})),
-    }
+    inputs = _made_up_inputs(task)
+    outputs = _outputs(controller, inputs, task)
+    if outputs is None or not np.ptp(outputs, axis=0).any() or not _gives(controller, inputs, outputs, task):
+        return {"name": _name(controller)}
+    return {"name": _name(controller), "inputs": inputs.tolist(), "outputs": outputs.tolist()}
 
 
-def difference(trained_with: Json, controller: Callable[..., Any]) -> str | None:
-    """A sentence, if the controller is not the one that `identify` described. A released file describes none."""
-    if not trained_with:
-        return None
-    given, name = identify(controller), str(trained_with.get("name"))[:80]
-    if given["name"] != name:
-        change = f"is given {given['name']}"
-    elif given["code"] and trained_with.get("code") not in (None, given["code"]):
-        change = "its code has changed since"
-    elif given["constants"] != trained_with.get("constants"):
-        change = "its constants have changed since"
+def difference(trained_with: Json, controller: Callable[..., Any], task: Task) -> str | None:
+    """A sentence, if the controller is not the one that `identify` described. Older files have only a name, or none."""
+    name = str(trained_with.get("name", _name(controller)))
+    if "outputs" in trained_with:
+        is_same = _gives(controller, trained_with.get("inputs"), trained_with["outputs"], task)
     else:
+        is_same = name == _name(controller)
+    if is_same:
         return None
-    return f"This policy learnt to correct the controller {name}, but {change}. Give that one, or train again."
+    change = "it acts otherwise now" if name == _name(controller) else f"is given {_name(controller)}"
+    return f"This policy learnt to correct the controller {name:.80}, but {change}. Give that one, or train again."
 
 
-def _constructor_arguments(owner: object, definition: type, state: set[str]) -> dict[str, object]:
-    """The attributes that are named as its constructor's arguments are. Others may be state, such as an integral."""
-    try:
-        parameters = inspect.signature(definition).parameters
-    except ValueError:  # a built-in type
-        return {}
-    own = {} if owner is definition else getattr(owner, "__dict__", {})
-    own = {name: value for name, value in own.items() if f"self.{name}" not in state}
-    attributes = {name.lstrip("_").lower(): value for name, value in own.items()} | own
-    return {name: attributes.get(name, attributes.get(name.lower(), p.default)) for name, p in parameters.items()}
+def _name(controller: Any) -> str:
+    """That of its function or class, also behind `functools.partial` or a bound method."""
+    controller = getattr(controller, "func", controller)
+    owner = getattr(controller, "__self__", controller)
+    return getattr(owner, "__name__", type(owner).__name__)
 
 
-def _reached_from(definition: Any) -> tuple[list[Any], dict[str, object]]:
-    """A function or class, with the helpers of its own module that it uses; and the outer variables that they read."""
-    definitions, values = [definition], dict[str, object]()
-    for each in definitions:  # which grows as helpers are found
-        functions = [each] if inspect.isfunction(each) else filter(inspect.isfunction, vars(each).values())
-        for function in functions:
-            with contextlib.suppress(ValueError):  # it names an outer variable that was never assigned
-                used = inspect.getclosurevars(function)
-                values |= {**used.globals, **used.nonlocals}
-        for value in values.values():
-            is_code = inspect.isfunction(value) or inspect.isclass(value)
-            if is_code and value.__module__ == definition.__module__ and value not in definitions:
-                definitions.append(value)
-    return definitions, values
+def _gives(controller: Callable[..., Any], inputs: Any, outputs: Any, task: Task) -> bool:
+    found = _outputs(controller, inputs, task)
+    with contextlib.suppress(TypeError, ValueError, OverflowError):  # from a damaged file
+        return found is not None and np.allclose(found, np.array(outputs, float), rtol=0, atol=_ROUNDING)
+    return False
 
 
-def _changed_names(tree: ast.AST) -> Iterator[str]:
-    """The variables that the code assigns or changes in place. They are state, such as an integral."""
-    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda)]
-    after_construction = [function for function in functions if not getattr(function, "name", "").endswith("init__")]
-    for node in (node for function in after_construction for node in ast.walk(function)):
-        if isinstance(node, ast.Global | ast.Nonlocal):
-            yield from node.names
-        elif isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store):
-            yield ast.unparse(node).partition("[")[0]
-        elif isinstance(node, ast.Attribute) and node.attr in _CHANGING_METHODS:
-            yield ast.unparse(node.value).partition("[")[0]
-
-
-def _arguments_of_calls(tree: ast.AST) -> Iterator[str]:
-    """The variables that are passed whole to a function that is called by its bare name."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-            yield from (argument.id for argument in node.args if isinstance(argument, ast.Name))
-
-
-def _numbers(value: Any) -> list[float] | None:
-    """A number, or an array, list or dict of numbers, as floats; and None for anything else."""
-    value = list(value.values()) if isinstance(value, dict) else value
-    if isinstance(value, int | float | tuple | list | np.ndarray | np.number):
-        with contextlib.suppress(TypeError, ValueError):
-            return [float(f"{number:.6g}") for number in np.ravel(value).tolist()]
+def _outputs(law: Callable[..., Any], inputs: Any, task: Task) -> np.ndarray | None:
+    """A copy's actions over one episode, [steps, actions] in half ranges. None if it fails."""
+    with contextlib.suppress(Exception):  # no real episode may hold such inputs, so the user's code is not to blame
+        controller = Controller(copy.deepcopy(law))
+        controller.reset()
+        return np.array([controller(_observation(np.array(row, float), task), task.actions) for row in inputs])
     return None
 
 
-def _syntax_tree(definition: Any) -> ast.AST | None:
-    with contextlib.suppress(OSError, TypeError, SyntaxError):
-        return ast.parse(textwrap.dedent(inspect.getsource(definition)))
-    return None
+def _made_up_inputs(task: Task) -> np.ndarray:
+    """[steps, the columns of `Observer.latest`], around the middle of each range, or of its set-point if it has one."""
+    parts = [leaf for vector in task.observer.vectors.values() for _, leaf in vector.parts]
+    bounds = [pair for leaf in parts for pair in (leaf.ranges() if isinstance(leaf, Box) else [(0, 1)] * leaf.width)]
+    low, high = np.reshape(bounds, (-1, 2)).T
+    is_bounded = high - low < 1e9
+    half_range = np.where(is_bounded, high - low, 2) / 2
+    noise = half_range * _SPREADS * np.random.default_rng(0).uniform(-1, 1, (len(_SPREADS), len(low)))
+    inputs = np.where(is_bounded, low + half_range, np.clip(0, low, high)) + noise
+    for signal in task.tracked:
+        inputs[:, signal.measurement] = inputs[:, signal.set_point] + noise[:, signal.measurement]
+    return np.clip(inputs, low, high)
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def _observation(row: np.ndarray, task: Task) -> object:
+    """The simulator's observation for one row of `_made_up_inputs`. Its images are blank."""
+    values = {place: np.zeros(leaf.shape, leaf.dtype) for place, leaf in leaves(task.observation_space)}
+    for vector in task.observer.vectors.values():
+        for place, leaf in vector.parts:
+            numbers, row = np.split(row, [leaf.width])
+            if not isinstance(leaf, Box):
+                numbers = Choices(leaf, leaf).to_numbers(numbers[None])
+            values[place] = numbers.astype(leaf.dtype).reshape(leaf.shape)[()]
+    return assemble(task.observation_space, iter(values.values()))

@@ -1,4 +1,4 @@
-"""Running a stored policy on the simulator's own observations."""
+"""Running a stored policy on the simulator's own observations, and noticing inputs that it was not trained on."""
 
 import os
 import warnings
@@ -10,9 +10,10 @@ import numpy as np
 from d4pg.errors import NonFinite, Refusal
 from d4pg.policy.actions import mask_in, read_mask
 from d4pg.policy.controller import Controller, difference
-from d4pg.policy.signals import InputRanges
-from d4pg.policy.step import PolicyStep
+from d4pg.policy.law import PolicyStep
+from d4pg.policy.spaces import signal_names
 from d4pg.policy.stored import StoredPolicy
+from d4pg.policy.task import Task
 from d4pg.user_code import find_callable
 
 
@@ -24,8 +25,11 @@ class Policy:
     """
 
     def __init__(self, stored: StoredPolicy, controller: Controller | None = None) -> None:
-        self._step, self._ranges, self._controller = PolicyStep(stored), InputRanges(stored), controller
-        self._actions, self._masked = stored.task.actions, stored.task.masked
+        self._step = PolicyStep(stored.task, stored.network)
+        self._ranges = InputRanges(stored)
+        self._controller = controller
+        self._actions = stored.task.actions
+        self._masked = stored.task.masked
         self._encoders = {name: each for name, each in stored.task.observer.encoders.items() if name != "privileged"}
         self._warned_columns: set[int] = set()
         self.reset()
@@ -41,7 +45,9 @@ class Policy:
         if action is not None:
             numbers = self._actions.finite_numbers_in(action, "The action to take over from is")
             state["position"] = self._actions.position_from(numbers[None])
-        self._state, self._has_action, self.bad_input = state, action is not None, False
+        self._state = state
+        self._has_action = action is not None
+        self.bad_input = False
         if self._controller:
             self._controller.reset(action)
 
@@ -55,14 +61,16 @@ class Policy:
             inputs = {name: encode(observation)[None] for name, encode in self._encoders.items()} | masks
         except NonFinite as error:
             return self._hold(error)
-        if self._step.is_due(inputs, self._state).item():  # in training, too, the controller ran only at decisions
+        if self._step.is_due(inputs, self._state):  # in training, too, the controller ran only at decisions
             if self._controller:
                 self._suggestion = self._controller(observation, self._actions)[None]
             if "vector" in inputs:
                 self._warn_of_untrained(inputs["vector"])
         if self._controller:
             inputs["suggestion"] = self._suggestion
-        self._state, self._has_action, self.bad_input = self._step(inputs, self._state), True, False
+        self._state = self._step(inputs, self._state)
+        self._has_action = True
+        self.bad_input = False
         return self._action()
 
     def _action(self) -> Any:
@@ -110,7 +118,7 @@ def refuse_unfit_controller(stored: StoredPolicy, controller: object, how: str) 
     if controller is None:
         name = f"the controller {stored.controller['name']!s:.80}" if "name" in stored.controller else "a controller"
         raise Refusal(f"This policy is a correction to {name}, which its file does not hold. Give it as {how}.")
-    if sentence := difference(stored.controller, find_callable(controller, how.rstrip("="))):
+    if sentence := difference(stored.controller, find_callable(controller, how.rstrip("=")), stored.task):
         warnings.warn(sentence, stacklevel=3)
 
 
@@ -122,3 +130,64 @@ def load_policy(path: str | os.PathLike[str], controller: Callable[..., Any] | s
     stored = StoredPolicy.read(path)
     refuse_unfit_controller(stored, controller, "controller=")
     return Policy(stored, Controller(find_callable(controller, "controller")) if needs_controller(stored) else None)
+
+
+def action_names(task: Task) -> list[str]:
+    """For each number of the action: the simulator's name for it, its key within a Dict, or `action_<i>`."""
+    if len(task.action_names) == task.actions.numbers:
+        return list(task.action_names)
+    names: list[str] = []
+    for place, (_, head) in zip(task.actions.places, task.actions.heads, strict=True):
+        names += signal_names("action", place, head.numbers, len(names))
+    return names
+
+
+def untrained_inputs(stored: StoredPolicy, vectors: np.ndarray) -> list[str]:
+    """A sentence for each signal that took a value to which the policy is blind.
+
+    Args:
+        stored: The policy.
+        vectors: [steps, columns] in the simulator's units, as `Observer.latest` gives them.
+    """
+    return list(InputRanges(stored).sentences(vectors).values())
+
+
+class InputRanges:
+    """Finds the inputs that lie past the normaliser's clip, or that change although they never did in training."""
+
+    def __init__(self, stored: StoredPolicy) -> None:
+        self._low, self._high = trained_ranges(stored)
+        self._rounding = 1e-6 * np.abs(np.where(self._low == self._high, self._low, 0))
+        observer = stored.task.observer
+        self._names = observer.column_names()
+        self._tracked = {column for signal in observer.tracked for column in (signal.measurement, signal.set_point)}
+
+    def sentences(self, vectors: np.ndarray) -> dict[int, str]:
+        """A warning for each column that left its trained range. `vectors` is as in `untrained_inputs`."""
+        values = vectors[:, : len(self._low)]
+        excess = np.fmax(np.fmax(self._low - values, values - self._high) - self._rounding, 0)
+        columns = np.flatnonzero(excess.any(0)).tolist()
+        return {column: self._sentence(column, values[excess[:, column].argmax(), column]) for column in columns}
+
+    def _sentence(self, column: int, value: float) -> str:
+        name = self._names[column]
+        low, high = self._low[column], self._high[column]
+        if low == high:
+            effect = "sees it only through the error" if column in self._tracked else "ignores it"
+            return f"{name} is {value:g}, but was always {low:g} in training, so the policy {effect}. Vary it there."
+        return (
+            f"{name} is {value:g}, far outside what it was in training, so the normaliser clips it to "
+            f"{np.clip(value, low, high):g}. Check its units, or train on such values."
+        )
+
+
+def trained_ranges(stored: StoredPolicy) -> np.ndarray:
+    """[2, columns]: the lowest and highest value of a frame's vector that the normaliser does not clip."""
+    width = stored.task.observer.frame_width
+    normaliser = stored.network.normalisers.get("vector")
+    if normaliser is None or not normaliser.mean.shape:  # there are only images, or NORMALISE_OBSERVATIONS is off
+        return np.full((2, width), [[-np.inf], [np.inf]])
+    mean = normaliser.mean[-width:].astype(np.float64)
+    scale = np.broadcast_to(normaliser.scale, normaliser.mean.shape)[-width:].astype(np.float64)
+    reach = np.divide(normaliser.limit, scale, out=np.zeros(width), where=scale > 0)
+    return np.array([mean - reach, mean + reach])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from d4pg.files import Archive, Json
-from d4pg.policy import layers
+from d4pg.policy import graph
 from d4pg.policy.graph import Graph, Shape, Symbol, apply, trace
 from d4pg.policy.network import Network, Normaliser
 from d4pg.policy.spaces import whole_numbers
@@ -49,9 +49,11 @@ def _space(old: Json) -> Json:
 
 def network(archive: Archive, task: Task) -> Network:
     """The networks of a format 1 file, traced into graphs."""
-    layout, observer, size = archive.header["network"], task.observer, task.actions.size
+    layout = archive.header["network"]
+    observer = task.observer
+    size = task.actions.size
     trunk = _stack(archive, "trunk", observer.shapes(observer.for_actor))
-    lstm = layers.lstm([archive[f"lstm/{index}"] for index in range(3)]) if layout["lstm"] else None
+    lstm = graph.lstm([archive[f"lstm/{index}"] for index in range(3)]) if layout["lstm"] else None
     features = lstm.output_shape()[0] // 2 if lstm else trunk.output_shape()[0]
     head = layout["head"]
     spreads = {"deterministic": None, "categorical": np.zeros(size, np.float32)}
@@ -106,12 +108,12 @@ def _stack(archive: Archive, name: str, inputs: dict[str, Shape]) -> Graph:
 
 def _layer(kind: str, x: Symbol, weights: Iterator[Symbol], stride: int) -> Symbol:
     if kind in ("relu", "silu", "tanh", "flatten"):
-        return layers.flatten(x) if kind == "flatten" else layers.ACTIVATIONS[kind](x)
+        return graph.flatten(x) if kind == "flatten" else graph.ACTIVATIONS[kind](x)
     first, bias, *_ = (next(weights) for _ in range(4 if kind == "affine" else 2))
     if kind == "dense":
         return x @ first + bias
     if kind == "conv":
         return apply("conv", x, first, *first.shape[:2], stride, stride, 1, 1) + bias
     if kind in ("layer_norm", "affine"):
-        return (x if kind == "affine" else layers.standardise(x, layers.LAYER_NORM_EPSILON)) * first + bias
+        return (x if kind == "affine" else graph.standardise(x, graph.LAYER_NORM_EPSILON)) * first + bias
     raise ValueError(f"unknown layer {kind!r:.20}")

@@ -1,9 +1,7 @@
-"""The few operations that every graph is made of, in NumPy, and the shape that each gives.
+"""A network as a list of a few operations: running it in NumPy, making it by tracing, and the layers written in it.
 
 Values are float32 with the batch first, and images are [batch, height, width, channels]. An operation takes its
-operands and then its options, which are whole numbers. Each export format has a table like this one.
-
-A network as a list of operations, and making one by running a function on symbols.
+operands and then its options, which are whole numbers. Each export format has a table like `NUMPY`.
 """
 
 import functools
@@ -11,11 +9,21 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+LAYER_NORM_EPSILON = 1e-5
+# A damaged file must not take all the machine's time or memory.
+_MOST_NODES = 100_000
+_MOST_NUMBERS = 100_000_000  # that one observation's values may hold together
+_SELU = (1.6732632423543772, 1.0507009873554805)
+_ERFC = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)  # Abramowitz and Stegun, 7.1.26
+_ZERO = np.array(0, np.float32)  # NumPy is slower with Python's numbers
+_HALF = np.array(0.5, np.float32)
+
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 def _windows(images: np.ndarray, height: int, width: int, down: int, across: int) -> np.ndarray:
@@ -37,8 +45,8 @@ BINARY: dict[str, Callable[..., np.ndarray]] = {
 }
 UNARY: dict[str, Callable[..., np.ndarray]] = {
     **{"tanh": np.tanh, "exp": np.exp, "log": np.log, "sqrt": np.sqrt, "round": np.rint},
-    "relu": lambda x: np.maximum(x, 0),
-    "sigmoid": lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
+    "relu": lambda x: np.maximum(x, _ZERO),
+    "sigmoid": lambda x: _HALF + _HALF * np.tanh(_HALF * x),
 }
 NUMPY: dict[str, Callable[..., np.ndarray]] = {
     **BINARY,
@@ -100,12 +108,6 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return powers / powers.sum(-1, keepdims=True)
 
 
-_MOST_NODES = 100_000
-_MOST_NUMBERS = 100_000_000  # that one observation's values may hold together
-
-T = TypeVar("T")
-
-
 class Node(NamedTuple):
     operation: str
     operands: tuple[int, ...]
@@ -124,18 +126,19 @@ class Graph:
 
     def __call__(self, *inputs: Any) -> Any:
         """The first output: an array for arrays, or a symbol of the graph that is being traced for symbols."""
-        return self.on(*inputs) if isinstance(inputs[0], Symbol) else self.run(NUMPY, inputs)[0]
+        return self.run(_TRACING if isinstance(inputs[0], Symbol) else NUMPY, inputs)[0]
 
     def run(self, table: Mapping[str, Callable[..., T]], inputs: Sequence[T], weights: Sequence[T] = ()) -> list[T]:
         """Every output, computed with `table`'s function for each operation. `weights` replace the stored ones."""
         values: list = [*inputs, *(weights or self.weights), *self.constants]
         for operation, operands, options in self.nodes:
-            values.append(table[operation](*map(values.__getitem__, operands), *options))
+            if options:
+                values.append(table[operation](*[values[index] for index in operands], *options))
+            elif len(operands) == 2:  # agents run this at every step, and a call with no * is quicker
+                values.append(table[operation](values[operands[0]], values[operands[1]]))
+            else:
+                values.append(table[operation](values[operands[0]]))
         return [values[index] for index in self.outputs]
-
-    def on(self, *inputs: "Symbol") -> "Symbol":
-        """The first output, as part of a graph that is being traced."""
-        return self.run({name: functools.partial(apply, name) for name in NUMPY}, inputs)[0]
 
     def with_weights(self, weights: Sequence[np.ndarray]) -> "Graph":
         return Graph(self.inputs, tuple(weights), self.constants, self.nodes, self.outputs)
@@ -162,14 +165,17 @@ class Graph:
 class Symbol:
     """A value while a graph is traced. Its shape is for a batch of one.
 
-    It takes arithmetic, `@`, slices of its last axis, and the NumPy functions in `_NUMPY_FUNCTIONS`. So code that keeps
-    to those runs on arrays at NumPy's speed, and on symbols to give its graph.
+    It takes arithmetic, `@`, slices of its last axis, the methods below and the functions in `_NUMPY_FUNCTIONS`. So
+    code that keeps to those runs on arrays at NumPy's speed, and on symbols to give its graph.
     """
 
     _serials = itertools.count()
 
     def __init__(self, shape: Shape, operation: str = "", operands: tuple = (), options: Shape = ()) -> None:
-        self.shape, self.operation, self.operands, self.options = shape, operation, operands, options
+        self.shape = shape
+        self.operation = operation
+        self.operands = operands
+        self.options = options
         self.serial = next(self._serials)
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *operands: "Operand") -> "Symbol":
@@ -204,7 +210,17 @@ class Symbol:
     def __matmul__(self, other: "Operand") -> "Symbol":
         return apply("matmul", self, other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def argmax(self, axis: Literal[-1], keepdims: Literal[True]) -> "Symbol":
+        return apply("argmax", self)
+
+    def repeat(self, counts: np.ndarray, axis: Literal[-1]) -> "Symbol":
+        return self @ np.eye(len(counts)).repeat(counts, axis)
+
+    def astype(self, dtype: type[np.float32]) -> "Symbol":
+        return self
 
 
 Operand = Symbol | np.ndarray | float
@@ -212,7 +228,7 @@ Operand = Symbol | np.ndarray | float
 
 def apply(operation: str, *arguments: Operand | int) -> Any:
     """One operation on its operands and then its options. It gives an array where no operand is a symbol."""
-    count = 2 if operation in ("add", "sub", "mul", "div", "min", "max", "matmul", "concat", "conv") else 1
+    count = 2 if operation in (*BINARY, "matmul", "concat", "conv") else 1
     operands = tuple(x if isinstance(x, Symbol) else np.asarray(x, np.float32) for x in arguments[:count])
     options = tuple(int(option) for option in arguments[count:])  # type: ignore[arg-type]
     if not any(isinstance(operand, Symbol) for operand in operands):
@@ -227,7 +243,7 @@ def join(parts: Sequence[Symbol], axis: int = -1) -> Symbol:
     return functools.reduce(lambda x, y: apply("concat", x, y, axis % len(x.shape)), parts)
 
 
-def clip(values: Symbol, low: Operand, high: Operand) -> Symbol:
+def _clip(values: Symbol, low: Operand, high: Operand) -> Symbol:
     return apply("min", apply("max", values, low), high)
 
 
@@ -236,11 +252,13 @@ def _where(flags: Symbol, chosen: Operand, otherwise: Operand) -> Symbol:
     return flags * chosen + (1.0 - flags) * otherwise
 
 
+_TRACING = {name: functools.partial(apply, name) for name in NUMPY}
 _NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Symbol]] = {
-    **{function: functools.partial(apply, name) for name, function in NUMPY.items() if isinstance(function, np.ufunc)},
+    **{function: _TRACING[name] for name, function in NUMPY.items() if isinstance(function, np.ufunc)},
     np.absolute: lambda x: apply("max", x, x * -1.0),
     np.sinh: lambda x: (apply("exp", x) - apply("exp", x * -1.0)) * 0.5,
-    np.clip: clip,
+    np.equal: lambda x, y: apply("relu", 1.0 - np.abs(x - y)),  # of whole numbers
+    np.clip: _clip,
     np.concatenate: join,
     np.where: _where,
 }
@@ -274,3 +292,91 @@ def trace(
     nodes = [Node(step.operation, tuple(numbers[id(x)] for x in step.operands), step.options) for step in steps]
     ends = tuple(numbers[id(output)] for output in outputs)
     return Graph(dict(inputs), tuple(weights), tuple(constants.values()), tuple(nodes), ends)
+
+
+def leaky_relu(x: Symbol, negative_slope: Operand = 0.2) -> Symbol:
+    return apply("relu", x) + apply("min", x, 0.0) * negative_slope
+
+
+def elu(x: Symbol, alpha: float = 1.0) -> Symbol:
+    return apply("relu", x) + (apply("exp", apply("min", x, 0.0)) - 1.0) * alpha
+
+
+def softplus(x: Symbol) -> Symbol:
+    return apply("relu", x) + apply("log", apply("exp", np.abs(x) * -1.0) + 1.0)
+
+
+def gelu(x: Symbol, approximate: bool = False) -> Symbol:
+    """x times the normal distribution's CDF. A graph has no erf, so the exact form uses a series, good to 1e-7."""
+    if approximate:
+        return x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1.0)
+    size = np.abs(x)
+    t = apply("div", 1.0, size * (0.3275911 / math.sqrt(2)) + 1.0)
+    series = t * _ERFC[0]
+    for coefficient in _ERFC[1:]:
+        series = (series + coefficient) * t
+    return apply("relu", x) - size * 0.5 * series * apply("exp", x * x * -0.5)
+
+
+def _softmax(x: Symbol) -> Symbol:
+    """Softmax over the last axis. A graph has no reduction by maximum, so a pooling finds the largest logit."""
+    *lead, size = x.shape[1:]
+    largest = apply("max_pool", apply("reshape", x, math.prod(lead), size, 1), 1, size, 1, 1)
+    powers = apply("exp", x - apply("reshape", largest, *lead, 1))
+    return powers / (apply("mean", powers) * float(size))
+
+
+def _hard_sigmoid(x: Symbol) -> Symbol:
+    return _clip(x + 3.0, 0.0, 6.0) / 6.0
+
+
+ACTIVATIONS: dict[str, Callable[..., Symbol]] = {
+    "linear": lambda x: x,
+    "relu": lambda x: apply("relu", x),
+    "relu6": lambda x: _clip(x, 0.0, 6.0),
+    "leaky_relu": leaky_relu,
+    "elu": elu,
+    "selu": lambda x: elu(x, _SELU[0]) * _SELU[1],
+    "gelu": gelu,
+    "silu": lambda x: x * apply("sigmoid", x),
+    "mish": lambda x: x * apply("tanh", softplus(x)),
+    "tanh": lambda x: apply("tanh", x),
+    "sigmoid": lambda x: apply("sigmoid", x),
+    "hard_sigmoid": _hard_sigmoid,
+    "hard_silu": lambda x: x * _hard_sigmoid(x),
+    "softplus": softplus,
+    "softsign": lambda x: x / (np.abs(x) + 1.0),
+    "softmax": _softmax,
+}
+
+
+def standardise(x: Symbol, epsilon: float, axes: int = 1) -> Symbol:
+    """Scales to zero mean and unit variance over the last `axes` axes, as layer normalisation does."""
+    if axes > 1:
+        flat = apply("reshape", x, *x.shape[1:-axes], math.prod(x.shape[-axes:]))
+        return apply("reshape", standardise(flat, epsilon), *x.shape[1:])
+    centred = x - apply("mean", x)
+    return centred / apply("sqrt", apply("mean", centred * centred) + epsilon)
+
+
+def flatten(x: Symbol) -> Symbol:
+    return apply("reshape", x, math.prod(x.shape[1:]))
+
+
+def lstm(weights: Sequence[np.ndarray]) -> Graph:
+    """One step, from features and memory to memory: the output and the cell state, side by side."""
+    size = len(weights[1])
+
+    def step(inputs: dict[str, Symbol], symbols: list[Symbol]) -> list[Symbol]:
+        kernel, recurrent_kernel, bias = symbols
+        output = inputs["memory"][:, :size]
+        cell = inputs["memory"][:, size:]
+        gates = inputs["features"] @ kernel + output @ recurrent_kernel + bias
+        kinds = ("sigmoid", "sigmoid", "tanh", "sigmoid")
+        input_gate, forget_gate, candidate, output_gate = (
+            apply(kind, gates[:, index * size : (index + 1) * size]) for index, kind in enumerate(kinds)
+        )
+        cell = forget_gate * cell + input_gate * candidate
+        return [join([output_gate * apply("tanh", cell), cell])]
+
+    return trace(step, {"features": (len(weights[0]),), "memory": (2 * size,)}, weights)

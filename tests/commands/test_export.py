@@ -1,6 +1,7 @@
 import ctypes
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import zipfile
@@ -8,20 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 
 import fmpy
+import keras
 import numpy as np
 import pytest
 from fmpy.fmi2 import FMU2Slave
 from gymnasium import spaces
-from helpers import Rig, python, quick
+from helpers import Rig, quick
 from policies import random_policy, task_of
 
 import d4pg
 from d4pg.cli import main
-from d4pg.commands.export import c_operations, export, to_c, to_onnx
-from d4pg.commands.export.model import Model
+from d4pg.commands.export import export, to_c, to_onnx
+from d4pg.commands.export.model import ExportedLaw, TensorModel
+from d4pg.policy.deployed import Policy
 from d4pg.policy.graph import NUMPY
-from d4pg.policy.preprocessing import PidGains
 from d4pg.policy.stored import StoredPolicy
+from d4pg.policy.tracking import PidGains
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 CORTEX_M4 = ["arm-none-eabi-gcc", "-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16", "-Os"]
@@ -35,6 +38,9 @@ LAWS = {
     "a residual on pi": MEMORY | TRACKING | PI,
     "a rate limit": MEMORY | TRACKING | {"frame_stack": 2, "action_repeat": 2, "max_action_change": (10.0,)},
 }
+NAMED = ["onnx", "litert", "savedmodel", "keras"]
+READINGS = np.float32([[0, 1, 0], [9.9e18] * 3, [0, np.nan, 0], [np.inf, 0, 0], [0, 0, -1.5e19], [1e19, 0, 0]])
+ARE_BAD = [False, False, True, True, True, True]
 CALLER = """#include "law.h"
 law_state state;
 const unsigned long state_size = sizeof state;
@@ -137,7 +143,7 @@ def test_the_advice_on_when_to_run_a_corrected_controller_holds_through_a_bad_in
 def test_onnx_recovers_from_a_huge_reading_but_not_from_a_memory_that_is_not_finite():
     task = task_of(LOOP, memory=(0.0, 0.5, 0.75, 0.875, 0.94, 0.97), **TRACKING)  # six such squares overflow float32
     run = to_onnx.load(d4pg.export(save(task), "onnx", "a.onnx"))
-    size = Model(StoredPolicy.read("policy.npz")).inputs["memory"]
+    size = TensorModel(ExportedLaw(StoredPolicy.read("policy.npz"))).inputs["memory"]
     memory = np.zeros((1, *size), np.float32)
     for level in (9e18, 1.0, 1.0):
         results = run(observations=np.float32([[level, 1]]), memory=memory)
@@ -275,24 +281,53 @@ def test_the_sources_of_two_fmus_link_into_one_program():
     subprocess.run(["./both"], check=True)
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["onnx", "fmu", "c", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("litert", "savedmodel", "keras"))],
-)
+def contents_of(path):
+    if path.suffix in (".fmu", ".keras"):
+        return b"".join(zipfile.Path(path, name).read_bytes() for name in zipfile.ZipFile(path).namelist())
+    return b"".join(file.read_bytes() for file in [path, *path.rglob("*")] if file.is_file())
+
+
+@pytest.mark.parametrize("kind", export.FORMATS)
 def test_an_export_holds_no_argument_or_path_and_hides_no_bad_input(kind):
     stored = random_policy(task_of(max_action_change=(5.0,)))
     replace(stored, env=f"{Path.home()}/plant.py:Plant", env_kwargs={"token": "s3cr3t"}).write(Path("policy.npz"))
     path = d4pg.export("policy.npz", kind, f"law.{kind}")
-    contents = [file.read_bytes() for file in [path, *path.rglob("*")] if file.is_file()]
-    if kind in ("fmu", "keras"):
-        contents = [zipfile.Path(path, name).read_bytes() for name in zipfile.ZipFile(path).namelist()]
+    contents = contents_of(path)
     for private in ("s3cr3t", "plant.py", f"{Path.home()}/", str(Path.cwd()), str(Path(d4pg.__file__).parent)):
-        assert not any(private.encode() in content for content in contents)
-    if kind not in ("c", "fmu"):
-        rows, memory = np.float32([[0, 1, 0], [0, np.nan, 0], [np.inf, 0, 0]]), np.full((3, 1), 0.25, np.float32)
-        results = export.backend(kind)[1](path)(observations=rows, memory=memory)
-        assert np.isnan(results["actions"][:, 0]).tolist() == [False, True, True]
-        assert (results["next_memory"][:, 0] == 0.25).tolist() == [False, True, True]
+        assert private.encode() not in contents
+    if kind in NAMED:
+        results = export.backend(kind)[1](path)(observations=READINGS, memory=np.full((6, 1), 0.25, np.float32))
+        assert np.isnan(results["actions"][:, 0]).tolist() == ARE_BAD
+        assert (results["next_memory"][:, 0] == 0.25).tolist() == ARE_BAD
+
+
+@pytest.mark.parametrize("kind", NAMED)
+def test_named_tensors_take_over_by_the_formulas_that_the_file_gives(kind, capsys):
+    valves = spaces.Dict(feed=spaces.Box(0, 100, (1,)), trim=spaces.Box(-6, 2, (1,)))
+    stored = random_policy(task_of(LOOP, valves, **LAWS["a rate limit"] | {"max_action_change": (3.0, 0.5)}), lstm=True)
+    stored.write(Path("policy.npz"))
+    path, policy = d4pg.export("policy.npz", kind, f"law.{kind}"), d4pg.load_policy("policy.npz")
+    formulas = "memory[0] = (feed - 50) / 50, memory[1] = (trim + 2) / 4."
+    assert formulas in capsys.readouterr().out and formulas.encode() in contents_of(path)
+    run, size = export.backend(kind)[1](path), int(re.search(rb"memory \[batch, (\d+)", contents_of(path))[1])
+    for feed, trim in [(80, -5), (150, 1)]:  # the second is past a bound
+        memory = np.zeros((1, size), np.float32)
+        memory[0, :2] = (feed - 50) / 50, (trim + 2) / 4
+        policy.reset(action={"feed": [feed], "trim": [trim]})
+        for step, level in enumerate([0.2, 0.4, 0.5, 0.7, 0.6]):
+            results = run(observations=np.float32([[level, 1]]), memory=memory)
+            action, memory = results["actions"][0], results["next_memory"]
+            assert action == pytest.approx(spaces.flatten(valves, policy({"level": level, "wanted": 1})), abs=2e-3)
+            assert step or abs(action[0] - min(feed, 100)) <= 3
+
+
+def test_a_policy_with_no_critic_plays_and_exports(monkeypatch):
+    stored = random_policy(task_of(LOOP, **LAWS["tracking"]))
+    bare = replace(stored, network=replace(stored.network, critic=None, support=None))
+    monkeypatch.setattr(StoredPolicy, "read", lambda path: bare)
+    action = d4pg.load_policy("policy.npz")({"level": 0, "wanted": 1})
+    assert action == Policy(stored)({"level": 0, "wanted": 1})
+    assert d4pg.export("policy.npz", "onnx", "a.onnx").exists()
 
 
 def test_an_export_of_a_residual_policy_is_the_correction_and_its_advice_is_right(capsys):
@@ -325,14 +360,14 @@ def test_whole_numbers_are_rounded():
 
 
 def test_c_has_every_operation():
-    assert {*c_operations.C, "reshape"} == set(NUMPY)
+    assert {*to_c.C, "reshape"} == set(NUMPY)
 
 
 def test_an_export_that_differs_is_not_kept_and_nothing_is_overwritten(monkeypatch, capsys):
     Path("mine").write_text("mine")
     assert main(["export", save(), "--format", "onnx", "--output", "mine"]) == 2
     monkeypatch.setattr(to_onnx, "load", lambda path: lambda observations: {"actions": observations[:, :1] * np.nan})
-    monkeypatch.setitem(c_operations.C, "tanh", c_operations.C["sigmoid"])
+    monkeypatch.setitem(to_c.C, "tanh", to_c.C["sigmoid"])
     for kind in ("onnx", "c", "fmu"):
         assert main(["export", "policy.npz", "--format", kind, "--output", "new"]) == 1
         assert "differs from the policy" in capsys.readouterr().err
@@ -354,12 +389,12 @@ def test_the_learners_own_networks_pass_each_formats_comparison(settings):
         assert main(["export", "policy.npz", "--format", kind, "--output", f"out/policy.{kind}"]) == 0
 
 
-@pytest.mark.slow
 def test_a_keras_file_needs_no_d4pg():
     policy = d4pg.load_policy(save())
     d4pg.export("policy.npz", "keras", "policy.keras")
-    result = python(
-        "import sys; sys.modules['d4pg'] = None\nimport keras, numpy\n"
-        "print(keras.saving.load_model('policy.keras').predict(numpy.float32([[0.5, 1, 0]]), verbose=0).item())"
-    )
-    assert float(result.stdout) == pytest.approx(policy([0.5, 1, 0]).item(), abs=1e-4), result.stderr
+    with zipfile.ZipFile("policy.keras") as archive:
+        config = archive.read("config.json").decode()
+    assert {module.partition(".")[0] for module in re.findall(r'"module": "(.*?)"', config)} == {"keras"}
+    assert "d4pg" not in config
+    model = keras.saving.load_model("policy.keras")
+    assert model(np.float32([[0.5, 1, 0]])).numpy().item() == pytest.approx(policy([0.5, 1, 0]).item(), abs=1e-4)

@@ -16,9 +16,10 @@ import d4pg
 from d4pg.acting.actors import PolicyActor
 from d4pg.acting.episodes import play
 from d4pg.commands.export import export, to_c, to_fmu
+from d4pg.commands.export.model import ExportedLaw, TensorModel
 from d4pg.envs.scenario import Scenario
-from d4pg.policy import signals
-from d4pg.policy.preprocessing import PidGains, Preprocessing
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.policy.tracking import PidGains
 
 STEPS = 13
 WITHOUT_SHRINKING = [Phase.explicit, Phase.generate]  # which would export hundreds of times
@@ -80,15 +81,16 @@ def laws(draw):
     return False, options
 
 
-def flat_actions(kind, path, task, episode):
+def flat_actions(kind, path, law, episode):
     rows = []
     for observation, mask, _ in episode:
-        extras = [mask] if task.masked else [controller(observation)] * signals.takes_controller_action(task)
+        extras = [mask] if law.task.masked else [controller(observation)] * law.takes_controller_action
         rows.append(np.concatenate([spaces.flatten(SENSORS, observation), *extras]))
     return (to_c.run(path, "law", np.array([rows])) if kind == "c" else to_fmu.run(path, np.array([rows])))[0]
 
 
-def named_actions(kind, path, task, episode, memory_size):
+def named_actions(kind, path, law, episode):
+    task, memory_size = law.task, TensorModel(law).inputs.get("memory")
     run, actions = export.backend(kind)[1](path), []
     stack = task.preprocessing.frame_stack if task.preprocessing.action_repeat == 1 else 1
     state = {"memory": np.zeros((1, *memory_size), np.float32)} if memory_size else {}
@@ -99,7 +101,7 @@ def named_actions(kind, path, task, episode, memory_size):
             "image_0": np.concatenate([frame["camera"] for frame in frames], -1),
         }
         inputs |= {"mask": mask} if task.masked else {}
-        inputs |= {"controller_action": controller(observation)} if signals.takes_controller_action(task) else {}
+        inputs |= {"controller_action": controller(observation)} if law.takes_controller_action else {}
         results = run(**{name: np.float32([value]) for name, value in inputs.items()}, **state)
         state = {"memory": results["next_memory"]} if state else {}
         actions.append(results["actions"][0].copy())
@@ -125,13 +127,14 @@ def assert_alike(law, seed, kinds):
         assert np.array([policy(observation, mask) for observation, mask, _ in episode]) == pytest.approx(
             trained, abs=2e-3
         )
+        exported = ExportedLaw(stored)
         for kind in kinds:
             path = d4pg.export(file, kind, Path(folder, f"law.{kind}"))
             if kind in ("c", "fmu"):
-                actions = flat_actions(kind, path, task, episode)
+                actions = flat_actions(kind, path, exported, episode)
             else:
-                actions = named_actions(kind, path, task, episode, export.Model(stored).inputs.get("memory"))
-            if signals.gives_correction(task):
+                actions = named_actions(kind, path, exported, episode)
+            if exported.gives_correction:
                 repeat = task.preprocessing.action_repeat
                 base = [controller(episode[step - step % repeat][0]) for step in range(STEPS)]
                 actions = np.clip(np.clip(base, VALVES.low, VALVES.high) + actions, VALVES.low, VALVES.high)

@@ -12,8 +12,9 @@ from keras import layers
 import d4pg
 from d4pg.commands.export.export import FORMATS
 from d4pg.networks.builder import Builder
-from d4pg.networks.translation import _LAYERS
-from d4pg.policy.layers import ACTIVATIONS
+from d4pg.networks.models import walk
+from d4pg.networks.translation import _LAYERS, translate
+from d4pg.policy.graph import ACTIVATIONS
 
 
 def flat_steps(rng):
@@ -196,6 +197,25 @@ def test_calling_conventions_hold_in_acting_and_in_learning(network):
     np.testing.assert_allclose(block.to_graph()(inputs), block.model(inputs), atol=1e-5)
     learning = block(keras.ops.convert_to_tensor(inputs), training=True)
     np.testing.assert_allclose(learning, block.model(inputs, training=True), atol=1e-5)
+
+
+class Halves(layers.Layer):
+    def call(self, x, scale=1.0):
+        return {"left": x[..., :2] * scale, "right": x[..., 2:]}
+
+
+def test_any_layer_can_be_walked_although_a_file_cannot_hold_it():
+    features = keras.Input((6,))
+    tokens = layers.Reshape((3, 2))(features)
+    attended, scores = layers.MultiHeadAttention(2, 4)(tokens, value=tokens, return_attention_scores=True)
+    sequence, *states = layers.LSTM(4, return_sequences=True, return_state=True)(attended)
+    halves = Halves()(x=layers.GRU(4)(sequence, initial_state=states[1:]), scale=2.0)
+    model = keras.Model(features, keras.ops.sin(halves["left"]) - halves["right"] * keras.ops.max(scores))
+    inputs = keras.ops.convert_to_tensor(np.random.default_rng(0).standard_normal((5, 6), np.float32))
+    (walked,) = walk(model, [inputs], lambda layer, args, kwargs: layer(*args, **kwargs), training=False)
+    np.testing.assert_allclose(walked, model(inputs), atol=1e-6)
+    with pytest.raises(d4pg.Refusal, match="CRITIC_NETWORK uses MultiHeadAttention, which a policy file cannot hold"):
+        translate(model, ["features"], "CRITIC_NETWORK")
 
 
 def test_regularisers_and_constraints_by_hand():

@@ -3,14 +3,13 @@ import pytest
 from gymnasium import spaces
 from policies import random_policy, task_of
 
+from d4pg.commands.export.model import ExportedLaw, TensorModel
 from d4pg.errors import Refusal
-from d4pg.policy import signals
 from d4pg.policy.controller import Controller
 from d4pg.policy.deployed import Policy, needs_controller
 from d4pg.policy.graph import NUMPY
 from d4pg.policy.law import ControlLaw, replay_log
-from d4pg.policy.preprocessing import PidGains
-from d4pg.policy.step import batch_graph, step_graph, take_over_graph
+from d4pg.policy.tracking import PidGains
 
 VALVES = spaces.Box(np.float32([0, -2]), np.float32([100, 6]))
 CHOICES = spaces.Tuple([spaces.MultiDiscrete([2, 3], start=[1, -1]), spaces.Box(0, 5, (1,))])
@@ -142,28 +141,25 @@ def test_training_load_policy_and_the_exported_graph_act_alike(seed):
 
     policy = Policy(stored, Controller(hand_written) if needs_controller(stored) else None)
     policy.reset(action=start)
-    graph = step_graph(stored)
-    _, state = take_over_graph(stored).run(NUMPY, [np.float32(actions.numbers_in(start)[None])])
-    assert graph.inputs["observation"] == (len(signals.inputs(stored)),)
+    exported = ExportedLaw(stored)
+    graph = exported.step_graph()
+    _, state = exported.take_over_graph().run(NUMPY, [np.float32(actions.numbers_in(start)[None])])
+    assert graph.inputs["observation"] == (len(exported.inputs),)
     for step, (observation, mask) in enumerate(zip(observations, masks, strict=True)):
         options = mask[~actions.is_continuous] if task.masked else None
         assert actions.numbers_in(policy(observation, options)) == pytest.approx(expected[step], abs=1e-3)
         flat = [spaces.flatten(SENSORS, observation), *([options] if task.masked else [])]
-        flat += [hand_written(observation)] if signals.takes_controller_action(task) else []
+        flat += [hand_written(observation)] if exported.takes_controller_action else []
         action, state = graph.run(NUMPY, [np.float32(np.concatenate(flat))[None], state])
-        if signals.gives_correction(task):
+        if exported.gives_correction:
             base = hand_written(observations[step - step % task.preprocessing.action_repeat])
             action = np.clip(np.clip(base, VALVES.low, VALVES.high) + action, VALVES.low, VALVES.high)
         assert action[0] == pytest.approx(expected[step], abs=1e-3)
 
 
-def test_the_batch_graph_has_memory_only_where_the_law_keeps_more_than_a_stack():
-    assert batch_graph(random_policy(task_of(frame_stack=4))).inputs == {"observations": (12,)}
-    stored = random_policy(task_of(frame_stack=2, max_action_change=(5.0,)), lstm=True)
-    assert batch_graph(stored).inputs == {"observations": (6,), "memory": (9,)}
-    stored = random_policy(task_of(frame_stack=2, tracking=((0, 1),), memory=(0.5,)))
-    graph, policy, rows = batch_graph(stored), Policy(stored), np.float32(np.random.default_rng(0).normal(size=(5, 3)))
-    memory = np.zeros((1, *graph.inputs["memory"]), np.float32)
-    for step, row in enumerate(rows):
-        action, memory = graph.run(NUMPY, [np.append(rows[max(0, step - 1)], row)[None], memory])
-        assert action[0] == pytest.approx(policy(row), abs=1e-4)
+def test_named_tensors_have_memory_only_where_the_law_keeps_more_than_a_stack():
+    def inputs(lstm=False, **options):
+        return TensorModel(ExportedLaw(random_policy(task_of(**options), lstm=lstm))).inputs
+
+    assert inputs(frame_stack=4) == {"observations": (12,)}
+    assert inputs(True, frame_stack=2, max_action_change=(5.0,)) == {"observations": (6,), "memory": (9,)}

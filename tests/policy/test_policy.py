@@ -16,10 +16,10 @@ from helpers import TESTS, python, read_json, rewritten
 from policies import random_policy, task_of
 
 import d4pg
-from d4pg import user_code
-from d4pg.policy import controller, signals
-from d4pg.policy.preprocessing import PidGains
+from d4pg.commands.export.model import ExportedLaw
+from d4pg.policy import controller
 from d4pg.policy.stored import StoredPolicy
+from d4pg.policy.tracking import PidGains
 
 TRACKED = {"tracking": ((0, 1),), "memory": (0.0, 0.9)}
 WITH_PID = TRACKED | {"residual": 0.2, "pid": PidGains((0,), (0,), (0.3,), (0.05,), (0.2,), (0.5,))}
@@ -132,18 +132,18 @@ def test_an_input_that_the_policy_cannot_see_is_reported_once():
     constant, clipped = (str(warning.message) for warning in warned)
     assert constant.startswith("wanted is 6, but was always 0.1 in training")
     assert clipped.startswith("level is 30") and "clips it to 9." in clipped
-    assert signals.inputs(stored)[0] == ("level", 0, 9, -1, 9)
+    assert ExportedLaw(stored).inputs[0] == ("level", 0, 9, -1, 9)
 
 
 def test_signals_have_their_names_bounds_and_period():
     observed = spaces.Box(np.float32([-1, -np.inf]), np.float32([8, 2]))
     task = task_of(observed, spaces.Dict(fan=spaces.Discrete(3, start=1)), step_seconds=0.2, action_repeat=4)
     stored = StoredPolicy.read(saved(random_policy(task)))
-    assert [signal[:3] for signal in signals.inputs(stored)] == [
+    assert [signal[:3] for signal in ExportedLaw(stored).inputs] == [
         ("observation_0", -1, 8),
         ("observation_1", -np.inf, 2),
     ]
-    assert [signal[:3] for signal in signals.outputs(stored)] == [("fan", 1, 3)] and task.period == 0.05
+    assert [signal[:3] for signal in ExportedLaw(stored).outputs] == [("fan", 1, 3)] and task.period == 0.05
 
 
 class Proportional:
@@ -159,29 +159,82 @@ def scaled(observation, gain):
     return [gain * observation[0]]
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_correction_knows_its_controller():
-    def load(trained_with, given):
-        stored = random_policy(task_of(residual=0.2))
-        return d4pg.load_policy(saved(dataclasses.replace(stored, controller=controller.identify(trained_with))), given)
+class Integral:
+    total = 0.0
 
-    used, by_two = Proportional(), functools.partial(scaled, gain=2)
-    load(Proportional, used)([1, 0, 0])
-    load(Proportional, used)  # its state is no part of what it is
+    def reset(self):
+        self.total = 0.0
+
+    def __call__(self, observation):
+        self.total += observation[0]
+        return [50 + self.total]
+
+
+def load_correction(description, given):
+    stored = random_policy(task_of(residual=0.2))
+    return d4pg.load_policy(saved(dataclasses.replace(stored, controller=description)), given)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_correction_knows_its_controller_by_what_it_does():
+    def load(trained_with, given):
+        return load_correction(controller.identify(trained_with, task_of(residual=0.2)), given)
+
+    by_two, used = functools.partial(scaled, gain=2), Integral()
+    load(Proportional, by_two)  # which is the same law in other words
+    load(Integral, used)([1, 0, 0])
+    load(Integral, used)  # its state is no part of what it is
     for trained_with, given, words in [
-        (Proportional, by_two, "controller Proportional, but is given scaled"),
-        (Proportional, Proportional(3), "its constants have changed"),
-        (by_two, functools.partial(scaled, gain=3), "its constants have changed"),
-        (
-            lambda observation: [observation[0]],
-            lambda observation: [-observation[0]],
-            "its code has changed",
-        ),
+        (Proportional, Integral, "controller Proportional, but is given Integral"),
+        (Proportional, Proportional(2.02), "Proportional, but it acts otherwise"),
+        (by_two, functools.partial(scaled, gain=3), "scaled, but it acts otherwise"),
+        (by_two, lambda observation: 1 / 0, "is given <lambda>"),
     ]:
         with pytest.warns(UserWarning, match=words):
             load(trained_with, given)
     with pytest.raises(d4pg.Refusal, match="correction to the controller Proportional"):
         load(Proportional, None)
+
+
+@pytest.mark.filterwarnings("error")
+def test_recognising_a_controller_leaves_its_state_alone():
+    task, counting, shared = task_of(residual=0.2), Proportional(), Integral()
+    load_correction(controller.identify(counting, task), counting.__call__)
+    assert counting.calls == 0
+
+    def through_a_closure(observation):
+        return shared(observation)
+
+    description = controller.identify(through_a_closure, task)
+    shared.total = 7
+    load_correction(description, through_a_closure)
+    assert shared.total == 7
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_file_with_the_older_digests_opens_and_knows_its_controller_by_name():
+    older = {"name": "Proportional", "code": "0123456789abcdef", "constants": "fedcba9876543210"}
+    for description in (older, {}):
+        assert load_correction(description, Proportional(2))([1, 0, 0]).shape == (1,)
+    with pytest.warns(UserWarning, match="is given Integral"):
+        load_correction(older, Integral)
+    with pytest.warns(UserWarning, match="acts otherwise"):
+        load_correction({"name": "Proportional", "inputs": [[1, 2, 3]], "outputs": [{}]}, Proportional)
+
+
+def test_a_retuned_loop_is_noticed_although_a_large_error_saturates_it():
+    sensors = {"level": spaces.Box(-np.inf, np.inf, (1,)), "wanted": spaces.Box(300, 400, (1,))}
+    others = {"camera": spaces.Box(0, 255, (8, 8, 1), np.uint8), "gear": spaces.Discrete(2, start=1)}
+    task = task_of(spaces.Dict(sensors | others), residual=0.2, tracking=(("level", "wanted"),))
+
+    def law(gain):
+        return lambda x: np.clip(
+            gain * {1: 1, 2: 2}[x["gear"]] * (x["wanted"] - x["level"]) + x["camera"].max(), 0, 100
+        )
+
+    description = controller.identify(law(5), task)
+    assert controller.difference(description, law(5), task) is None
+    assert "acts otherwise" in controller.difference(description, law(5.1), task)
 
 
 def test_bad_files_are_refused_and_nothing_is_unpickled():
@@ -272,33 +325,6 @@ def test_actuators_in_another_order_do_not_fit_and_another_period_is_named():
     assert (
         "period of 4 s, but this simulator steps every 0.5 s" in task_of(step_seconds=0.5).period_warnings(trained)[0]
     )
-
-
-LAWS = {
-    "a class with a global": "KP = {}\nclass law:\n def __call__(self, x): return KP * x",
-    "a dict": "GAINS = dict(kp={})\ndef law(x): return GAINS['kp'] * x",
-    "a list": "K = [1, {}]\ndef law(x): return K[1] * x",
-    "a helper": "def gain(): return {}\ndef law(x): return gain() * x",
-    "another case": "class P:\n def __init__(self, kp): self.Kp = kp\n def __call__(self, x): return x\nlaw = P({})",
-    "state in a helper": "K, S = {}, [0]\ndef add(s): s[0] += 1\ndef law(x): return add(S) or K * x",
-    "state named as a gain": "class P:\n def __init__(self, I): self.k, self._i = I, 0\n"
-    " def __call__(self, x): self._i += x * {}\nlaw = P(1)",
-    "an unassigned outer name": "def make(log=0):\n if log: past = []\n class P:\n"
-    "  def __call__(self, x): return past if log else {} * x\n return P()\nlaw = make()",
-    "with state": "K, past = [{}], [0]\ndef law(x):\n past.append(x)\n past[0] += x\n return K[0] * x",
-}
-
-
-@pytest.mark.parametrize("source", LAWS.values(), ids=LAWS)
-def test_a_retuned_controller_is_noticed_however_it_keeps_its_gains(source):
-    def law(gain):
-        Path(f"law_{gain}.py").write_text(source.format(gain))
-        return user_code.import_file(Path(f"law_{gain}.py")).law
-
-    trained_with = controller.identify(first := law(1))
-    (first() if isinstance(first, type) else first)(1.0)
-    assert controller.difference(trained_with, first) is None
-    assert "changed since" in controller.difference(trained_with, law(2))
 
 
 def test_a_name_that_begins_with_a_tilde_is_a_name_unless_it_is_a_home():

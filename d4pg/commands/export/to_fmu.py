@@ -14,11 +14,9 @@ import numpy as np
 from fmpy.validation import validate_fmu
 
 from d4pg.commands.export import to_c
-from d4pg.commands.export.description import Description, escaped, ranges_of
+from d4pg.commands.export.model import ExportedLaw, Signal, escaped
 from d4pg.console import notice
 from d4pg.errors import RunFailed
-from d4pg.policy.signals import Signal
-from d4pg.policy.stored import StoredPolicy
 
 _FMI_HEADERS = Path(fmpy.__file__).parent / "c-code"
 _UNSAFE_IN_XML = r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
@@ -55,18 +53,18 @@ class _Real(NamedTuple):
     description: str
 
 
-def write(stored: StoredPolicy, description: Description, name: str, path: Path) -> None:
+def write(law: ExportedLaw, name: str, path: Path) -> None:
     """Writes the unit, with its sources and a binary for this machine. `name`, a C identifier, names the model."""
     names = _Names()
-    reals = _reals(description, names)
-    sources = {"policy.h": to_c.header(stored, description, "policy"), "unit.c": to_c.source_file("unit.c")}
+    reals = _reals(law, names)
+    sources = {"policy.h": to_c.header(law, "policy"), "unit.c": to_c.source_file("unit.c")}
     guid = f"{{{uuid.UUID(bytes=hashlib.sha256(repr((sources, reals)).encode()).digest()[:16])}}}"
     sources["unit.h"] = (
         f'#define UNIT_PREFIX {name}_\n#define UNIT_GUID "{guid}"\n'
         f"static const double unit_start_values[] = {{{', '.join(repr(real.start) for real in reals)}}};\n"
     )
     with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("modelDescription.xml", _model_description(description, reals, names, name, guid))
+        archive.writestr("modelDescription.xml", _model_description(law, reals, names, name, guid))
         for file, text in sources.items():
             Path(scratch, file).write_text(text)
             archive.writestr(f"sources/{file}", text)
@@ -76,35 +74,31 @@ def write(stored: StoredPolicy, description: Description, name: str, path: Path)
         archive.write(Path(scratch, library), f"binaries/{fmpy.platform}/{library}")
 
 
-def _reals(description: Description, names: _Names) -> list[_Real]:
+def _reals(law: ExportedLaw, names: _Names) -> list[_Real]:
     """The inputs, outputs and parameters, in the order of their value references, which unit.c relies on."""
 
     def real(signal: Signal, causality: str, start: float, about: str) -> _Real:
         return _Real(names.claim(signal.name, causality), signal, causality, start, about)
 
-    inputs = [real(x, "input", float(min(max(0, x.low), x.high)), ranges_of(x)) for x in description.inputs]
-    outputs = [real(x, "output", (x.low + x.high) / 2, ranges_of(x)) for x in description.outputs]
+    inputs = [real(x, "input", float(min(max(0, x.low), x.high)), x.ranges()) for x in law.inputs]
+    outputs = [real(x, "output", (x.low + x.high) / 2, x.ranges()) for x in law.outputs]
     about = "With take_over, where this actuator stands at the start"
     positions = [real(Signal(f"initial_{output.name}"), "parameter", output.start, about) for output in outputs]
     about = "The time between two samples. With 0, each communication step is one sample"
-    return [
-        *inputs,
-        *outputs,
-        *positions,
-        real(Signal("period", low=0.0), "parameter", description.period or 0.0, about),
-    ]
+    period = real(Signal("period", low=0.0), "parameter", law.task.period or 0.0, about)
+    return [*inputs, *outputs, *positions, period]
 
 
-def _model_description(description: Description, reals: list[_Real], names: _Names, name: str, guid: str) -> bytes:
-    about = " ".join(["A control law.", *description.usage, _TIMING])
+def _model_description(law: ExportedLaw, reals: list[_Real], names: _Names, name: str, guid: str) -> bytes:
+    about = " ".join(["A control law.", *law.usage(), _TIMING])
     root = Element(
         "fmiModelDescription", fmiVersion="2.0", modelName=name, guid=guid, description=about, generationTool="d4pg"
     )
     abilities = {"canHandleVariableCommunicationStepSize": "true", "canNotUseMemoryManagementFunctions": "true"}
     unit = SubElement(root, "CoSimulation", abilities, modelIdentifier=name)
     SubElement(SubElement(unit, "SourceFiles"), "File", name="unit.c")
-    if description.period:
-        SubElement(root, "DefaultExperiment", startTime="0", stepSize=repr(description.period))
+    if law.task.period:
+        SubElement(root, "DefaultExperiment", startTime="0", stepSize=repr(law.task.period))
     _add_variables(SubElement(root, "ModelVariables"), reals, names)
     structure = SubElement(root, "ModelStructure")
     outputs, initial_unknowns = SubElement(structure, "Outputs"), SubElement(structure, "InitialUnknowns")

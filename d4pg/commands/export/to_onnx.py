@@ -9,9 +9,10 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from d4pg.commands.export.model import LARGEST_SQUARE, Model, Runner
+from d4pg.commands.export.model import Runner, TensorModel
 
-_OPSET, _IR_VERSION = 13, 7  # old enough for embedded runtimes
+_OPSET = 13  # old enough for embedded runtimes
+_IR_VERSION = 7
 
 Operand = str | np.ndarray
 
@@ -25,8 +26,8 @@ class _Nodes:
 
     def add(self, kind: str, *operands: Operand, **attributes: object) -> str:
         """Appends a node, and returns the name of its output."""
-        names, output = [self._name(operand) for operand in operands], f"{kind}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, names, [output], **attributes))
+        output = f"{kind}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, list(map(self._name, operands)), [output], **attributes))
         return output
 
     def table(self) -> dict[str, Callable[..., str]]:
@@ -51,7 +52,7 @@ class _Nodes:
             "mean_pool": lambda x, *window: self._on_images(
                 "AveragePool", x, kernel_shape=window[:2], strides=window[2:]
             ),
-            "if_finite": lambda square, x, y: add("Where", add("Less", square, LARGEST_SQUARE), x, y),
+            "if_less": lambda x, limit, *values: add("Where", add("Less", x, limit), *values),
         }
 
     def _convolve(self, images: str, kernel: np.ndarray, height: int, width: int, *moves: int) -> str:
@@ -68,11 +69,12 @@ class _Nodes:
         return operand if isinstance(operand, str) else self.constants[-1].name
 
 
-def write(model: Model, path: Path) -> None:
+def write(model: TensorModel, path: Path) -> None:
     def described(name: str, shape: tuple[int, ...], kind: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, kind, ["batch", *shape])
 
-    graph, outputs = _Nodes(), []
+    graph = _Nodes()
+    outputs = []
     for name, value in model.build(graph.table(), {name: name for name in model.inputs}).items():
         kind = TensorProto.INT64 if name == "actions" and model.has_choices else TensorProto.FLOAT
         graph.nodes.append(helper.make_node("Cast", [value], [name], to=kind))
@@ -81,6 +83,7 @@ def write(model: Model, path: Path) -> None:
     proto = helper.make_model(
         helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
         producer_name="d4pg",
+        doc_string=model.description(),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
