@@ -41,6 +41,7 @@ class Preprocessing:
     limits: fields.Bounds | None = None
     memory: tuple[float, ...] = ()  # the poles of MEMORY's leaky averages, which a probe finds before training
     pid: PidGains | None = None  # under RESIDUAL with CONTROLLER="pi": the loops that the law itself runs
+    stacked_images: bool = True  # False in files from before a stack of frames counted as an image
 
     @classmethod
     def of(cls, settings: Settings) -> "Preprocessing":
@@ -65,6 +66,7 @@ class Preprocessing:
     def from_json(cls, stored: dict) -> "Preprocessing":
         """The reverse of `dataclasses.asdict`. Raises ValueError or TypeError for what no settings would give."""
         values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+        values.setdefault("stacked_images", False)
         parsers = {"tracking": fields.signal_pairs, "limits": fields.bounds}
         values |= {name: parse(name, stored[name]) for name, parse in parsers.items() if stored.get(name) is not None}
         if stored.get("pid") is not None:
