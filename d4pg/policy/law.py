@@ -67,7 +67,7 @@ class ControlLaw:
         self.actions = actions or task.actions
         self._uses_position = any(feature.uses_position for feature in task.observer.features)
         fields = state_fields(task.observer.features, self.actions)
-        self._state = {name: np.zeros((count, *field.shape), field.dtype) for name, field in fields.items()}
+        self._state: Values = {name: np.zeros((count, *field.shape), field.dtype) for name, field in fields.items()}
 
     def reset(self, indices: Indices = None, position: np.ndarray | None = None) -> None:
         """Starts new episodes.

@@ -117,8 +117,8 @@ class ExportedLaw:
         actions = self.task.actions
         others = np.zeros((1, _size(PolicyStep(self.task, self.network).state_shapes) - actions.size), np.float32)
 
-        def take_over(named: Values, _: list[Symbol]) -> list[Symbol]:
-            position: Any = actions.saturate(actions.from_numbers(named["action"])) * float(not self.gives_correction)
+        def take_over(named: Values, _: list[Symbol]) -> list[Any]:
+            position = actions.saturate(actions.from_numbers(named["action"])) * float(not self.gives_correction)
             return [self._output(position), np.concatenate([position, others], -1) if others.size else position]
 
         return trace(take_over, {"action": (actions.numbers,)})
@@ -160,10 +160,11 @@ class ExportedLaw:
         return join(parts)
 
     def _action_signals(self) -> list[Signal]:
+        share = self.task.actions.residual if self.gives_correction else None
         bounds: list[tuple[float, float]] = []
         for _, head in self.task.actions.heads:
-            if isinstance(head, Continuous) and self.gives_correction:
-                bounds += [(-size, size) for size in (head.half_range * self.task.actions.residual).tolist()]
+            if isinstance(head, Continuous) and share:
+                bounds += [(-size, size) for size in (head.half_range * share).tolist()]
             elif isinstance(head, Continuous):
                 bounds += head.space.ranges()
             else:
