@@ -1,6 +1,7 @@
 """Messages to the user. They go to standard error, above the progress bar."""
 
 import contextlib
+import os
 import sys
 import threading
 from typing import Any, TextIO
@@ -10,9 +11,14 @@ from tqdm import tqdm
 # tqdm's own lock is a named semaphore, which would outlive a killed run.
 tqdm.set_lock(threading.RLock())
 
+_held_lines: dict[int, list[str]] = {}  # by process id, since a child that a simulator forks must print its own
+
 
 def say(text: str) -> None:
     """Prints a line of progress."""
+    if os.getpid() in _held_lines:
+        _held_lines[os.getpid()].append(text)
+        return
     with contextlib.suppress(OSError):  # a closed pipe is no reason to stop a run
         tqdm.write(text, file=sys.stderr)
 
@@ -25,6 +31,17 @@ def notice(text: str) -> None:
 def warn(text: str) -> None:
     """Prints a fault that the work goes on after."""
     say(f"Warning: {text}")
+
+
+def hold_lines() -> None:
+    """Makes this process keep its messages for `take_lines`. Workers do, so that what they all say is printed once."""
+    _held_lines[os.getpid()] = []
+
+
+def take_lines() -> list[str]:
+    """The messages that were held since the last call."""
+    held = _held_lines.get(os.getpid(), [])
+    return [held.pop(0) for _ in range(len(held))]
 
 
 class _IgnoringErrors:

@@ -1,4 +1,4 @@
-"""Importing the user's own Python, and sending what it defines to a worker."""
+"""Importing the user's own Python, and telling it from installed code."""
 
 import contextlib
 import importlib
@@ -10,7 +10,7 @@ import re
 import sys
 import sysconfig
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -18,17 +18,16 @@ from typing import Any
 
 from d4pg.errors import Refusal
 
-_MAX_BYTES = 10_000_000
-
 # Module name to file, for what `import_file` ran. A worker runs these again to find the classes in them.
 imported_files: dict[str, Path] = {}
+_modified_at_import: dict[str, float] = {}
 
 
 def import_file(path: Path, name: str | None = None) -> ModuleType:
     """Runs a file as a module, once. As with a script, the files beside it can be imported."""
     path = path.resolve()
     name = name or _module_name(path)
-    if _file_of(sys.modules.get(name)) == path:
+    if file_of(sys.modules.get(name)) == path:
         return sys.modules[name]
     code = _compile(path)
     search_first(path.parent)
@@ -43,6 +42,7 @@ def import_file(path: Path, name: str | None = None) -> ModuleType:
         del sys.modules[name]
         raise
     imported_files[name] = path
+    _modified_at_import[name] = _modified(path)
     return module
 
 
@@ -71,6 +71,91 @@ def find_callable(given: object, setting: str) -> Callable[..., Any]:
     if not callable(found):
         raise Refusal(f"{place} has no class or function {attribute!r}. Set {setting} to one in it.")
     return found
+
+
+def parameters_of(function: Callable[..., object], required: bool = False) -> set[str]:
+    """The names that a function takes, or only those without a default, with "**" if it takes any."""
+    try:
+        found = [p for p in inspect.signature(function).parameters.values() if not required or p.default is p.empty]
+    except (TypeError, ValueError):
+        return set()
+    return {"**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in found}
+
+
+def search_first(folder: Path) -> None:
+    """Puts a folder at the front of the import path, unless it is on it."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def is_installed(path: Path) -> bool:
+    """Whether a file belongs to Python or to an installed package, rather than to the user."""
+    path = path.resolve()
+    library = Path(sysconfig.get_path("stdlib")).resolve()
+    return path.is_relative_to(library) or bool({"site-packages", "dist-packages"} & set(path.parts))
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a file is part of d4pg."""
+    return path.resolve().is_relative_to(Path(__file__).resolve().parent)
+
+
+def is_users(path: Path) -> bool:
+    return not (is_installed(path) or is_ours(path))
+
+
+def is_outdated(name: str) -> bool:
+    """Whether we imported a file that has been edited since. The user named the file, and so means what it says now."""
+    return name in imported_files and _modified(imported_files[name]) != _modified_at_import[name]
+
+
+def _modified(file: Path) -> float:
+    return file.stat().st_mtime if file.exists() else 0.0
+
+
+def files_edited_since(moment: float, modules: Iterable[str]) -> list[Path]:
+    """The files of the user's own among these imported modules that are newer than a time.time()."""
+    files = filter(None, (file_of(sys.modules.get(name)) for name in modules))
+    return [file for file in files if _modified(file) > moment and is_users(file)]
+
+
+def file_of(module: ModuleType | None) -> Path | None:
+    file = getattr(module, "__dict__", {}).get("__file__")  # getattr would wake a lazy module
+    return Path(file).resolve() if isinstance(file, str) else None
+
+
+def _module_name(path: Path) -> str:
+    """The file's own name, unless that would hide another module."""
+    name = path.stem
+    if name in sys.modules:
+        free = file_of(sys.modules[name]) == path
+    elif name.isidentifier():
+        found = importlib.util.find_spec(name)
+        free = found is None or (found.origin is not None and Path(found.origin).resolve() == path)
+    else:
+        free = False
+    return name if free else re.sub(r"\W", "_", name) + f"_{zlib.crc32(bytes(path)):x}"
+
+
+def _package_around(path: Path) -> str:
+    """The name of the package that holds a file, which its relative imports need. The package is made importable."""
+    top = path.parent
+    while (top.parent / "__init__.py").exists():
+        top = top.parent
+    search_first(top.parent)
+    return ".".join(path.parent.relative_to(top.parent).parts)
+
+
+def _compile(path: Path) -> CodeType:
+    """A source file's code, or a refusal that names the faulty line."""
+    try:
+        return compile(path.read_bytes(), str(path), "exec")
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (SyntaxError, ValueError) as error:
+        line = f", line {error.lineno}" if getattr(error, "lineno", None) else ""  # type: ignore[union-attr]
+        cause = getattr(error, "msg", error)
+        raise Refusal(f"{path}{line}: {cause}. Correct the Python there, and save the file as UTF-8.") from None
 
 
 @dataclass(frozen=True)
@@ -110,68 +195,3 @@ class Parcel:
             with contextlib.suppress(AttributeError, ImportError):
                 return pickle.loads(form)
         return pickle.loads(self.forms[-1])
-
-
-def parameters_of(function: Callable[..., object], required: bool = False) -> set[str]:
-    """The names that a function takes, or only those without a default, with "**" if it takes any."""
-    try:
-        found = [p for p in inspect.signature(function).parameters.values() if not required or p.default is p.empty]
-    except (TypeError, ValueError):
-        return set()
-    return {"**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in found}
-
-
-def search_first(folder: Path) -> None:
-    """Puts a folder at the front of the import path, unless it is on it."""
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-
-
-def is_installed(path: Path) -> bool:
-    """Whether a file belongs to Python or to an installed package, rather than to the user."""
-    path = path.resolve()
-    library = Path(sysconfig.get_path("stdlib")).resolve()
-    return path.is_relative_to(library) or bool({"site-packages", "dist-packages"} & set(path.parts))
-
-
-def _file_of(module: ModuleType | None) -> Path | None:
-    file = getattr(module, "__file__", None)
-    return Path(file).resolve() if file else None
-
-
-def _module_name(path: Path) -> str:
-    """The file's own name, unless that would hide another module."""
-    name = path.stem
-    if name in sys.modules:
-        free = _file_of(sys.modules[name]) == path
-    elif name.isidentifier():
-        found = importlib.util.find_spec(name)
-        free = found is None or (found.origin is not None and Path(found.origin).resolve() == path)
-    else:
-        free = False
-    return name if free else re.sub(r"\W", "_", name) + f"_{zlib.crc32(bytes(path)):x}"
-
-
-def _package_around(path: Path) -> str:
-    """The name of the package that holds a file, which its relative imports need. The package is made importable."""
-    top = path.parent
-    while (top.parent / "__init__.py").exists():
-        top = top.parent
-    search_first(top.parent)
-    return ".".join(path.parent.relative_to(top.parent).parts)
-
-
-def _compile(path: Path) -> CodeType:
-    """A source file's code, or a refusal that names the faulty line."""
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise Refusal(f"{path} is over {_MAX_BYTES // 10**6} MB. Give a Python source file.")
-        return compile(path.read_bytes(), str(path), "exec")
-    except OSError as error:
-        raise Refusal(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except Refusal:
-        raise
-    except (SyntaxError, ValueError) as error:
-        line = f", line {error.lineno}" if getattr(error, "lineno", None) else ""  # type: ignore[union-attr]
-        cause = getattr(error, "msg", error)
-        raise Refusal(f"{path}{line}: {cause}. Correct the Python there, and save the file as UTF-8.") from None

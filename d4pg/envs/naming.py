@@ -1,11 +1,7 @@
-"""What ENV refers to, worked out without making an environment.
-
-Whether a stored policy's environment may be imported without asking. Code that came with a policy must not run.
-"""
+"""What ENV refers to, worked out without making an environment, and whether a stored policy's ENV may be trusted."""
 
 import contextlib
 import copy
-import dataclasses
 import difflib
 import functools
 import hashlib
@@ -27,9 +23,10 @@ from d4pg.config.presets import NAMESPACES, OLD_IDS
 from d4pg.console import notice, say
 from d4pg.errors import Refusal
 from d4pg.files import Json, from_json, lost_in_json, to_json, user_path
-from d4pg.user_code import find_callable, is_installed, search_first
+from d4pg.user_code import file_of, find_callable, is_installed, search_first
 
 _LONGEST_FOLDER_NAME = 100
+_SAME_LAUNCH_SECONDS = 600
 _IMPORT_PATH = re.compile(r"[^\W\d][\w.]*")
 
 
@@ -70,7 +67,8 @@ def name_of_callable(factory: Any) -> str:
     """Its "file:name" or "module:name". It ends in "<bound>" if the callable holds state that a name cannot give."""
     mark = ""
     while isinstance(factory, functools.partial):
-        factory, mark = factory.func, "<bound>" if factory.args else mark
+        mark = "<bound>" if factory.args else mark
+        factory = factory.func
     named, mark = (factory, mark) if hasattr(factory, "__qualname__") else (type(factory), "<bound>")
     module = sys.modules.get(named.__module__)
     file = getattr(module, "__file__", None)
@@ -99,22 +97,7 @@ def registered() -> dict[str, Any]:
     import gymnasium
 
     old = sys.modules["gym"].envs.registry if sys.modules.get("gym") else {}
-    # Up to gym 0.23 the registry is an object, whose specs have other fields.
-    specs = {spec.id: _older_spec(spec) for spec in old.all()} if hasattr(old, "all") and type(old) is not dict else old
-    return {**specs, **gymnasium.registry}
-
-
-@dataclasses.dataclass
-class _Spec:
-    id: str
-    entry_point: object
-    kwargs: dict
-    max_episode_steps: int | None
-
-
-def _older_spec(spec: Any) -> _Spec:
-    kwargs = getattr(spec, "kwargs", None) or getattr(spec, "_kwargs", {})
-    return _Spec(spec.id, spec.entry_point, kwargs, spec.max_episode_steps)
+    return {**(old if isinstance(old, dict) else {}), **gymnasium.registry}
 
 
 def spec_of(name: str) -> Any:
@@ -122,6 +105,15 @@ def spec_of(name: str) -> Any:
     if ":" in name or name.partition("/")[0] in NAMESPACES:
         return None
     return with_creator(registered()[name], sys.modules["__main__"])
+
+
+def modules_of(name: str, spec: Any = None) -> list[str]:
+    """The module that a name or its id's `spec` points to, by the names under which this process has imported it."""
+    place, _ = split(str(spec.entry_point) if spec else name)
+    if not place.endswith(".py"):
+        return [place] if place in sys.modules else []
+    candidates = [key for key in list(sys.modules) if Path(place).stem in key]
+    return [key for key in candidates if file_of(sys.modules[key]) == Path(place)]
 
 
 def with_creator(spec: Any, main: ModuleType) -> object:
@@ -193,9 +185,6 @@ def is_environment_class(candidate: object) -> bool:
     return inspect.isclass(candidate) and hasattr(candidate, "step") and hasattr(candidate, "reset")
 
 
-_SAME_LAUNCH_SECONDS = 600
-
-
 def provenance(name: str) -> Json:
     """What a policy needs to find its environment again, and to show that it was made with this user's own code."""
     if file := local_file(name):
@@ -224,7 +213,10 @@ def stored_spec(name: str, stored: Json) -> object:
 
 
 def trusted_name(name: str, stored: Json, policy_file: Path) -> str:
-    """The name by which the policy's environment can be found here, or a refusal that shows the ENV to give."""
+    """The name by which the policy's environment can be found here, or a refusal that shows the ENV to give.
+
+    Code that came with a policy must not run unasked.
+    """
     place, attribute = split(name)
     moved = place.endswith(".py") and not os.path.isfile(place)
     found = None

@@ -20,6 +20,7 @@ from d4pg.envs.scenario import ACTUATOR_GAIN, DEAD_TIME, Actuators, Scenario, re
 from d4pg.errors import NonFinite, Refusal
 from d4pg.policy.actions import Actions, allows_nothing, read_mask
 from d4pg.policy.controller import Controller
+from d4pg.policy.encoding import LARGEST_NUMBER
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.spaces import Space, leaves, observation_box
 from d4pg.policy.task import Task
@@ -27,7 +28,6 @@ from d4pg.redaction import redact_arguments
 
 SET_UP_SECONDS = 120.0  # the extra time that a worker asks for before it makes a simulator or loads a library
 UNDECLARED_LIMIT = 10_000  # steps, so that a simulator that never ends an episode still gives scores
-LARGEST_NUMBER = 1e19  # its square still fits float32
 _MOST_INFO_NUMBERS = 64
 
 T = TypeVar("T")

@@ -5,12 +5,14 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import math
 import os
 import sys
 import textwrap
+import time
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ import numpy as np
 
 from d4pg import user_code
 from d4pg.config.presets import EXTRAS, NAMESPACES
+from d4pg.console import warn
 from d4pg.envs import naming
 from d4pg.envs.adapter import AnyEnv, render_modes
 from d4pg.envs.scenario import ACTUATOR_GAIN, DEAD_TIME, IS_VARIED
@@ -25,9 +28,10 @@ from d4pg.envs.simulator import Simulators
 from d4pg.envs.vector import adapt
 from d4pg.errors import Refusal, missing_extra
 from d4pg.files import Json
+from d4pg.pickling import Pickled
 from d4pg.policy.controller import Controller
 from d4pg.policy.preprocessing import Preprocessing
-from d4pg.user_code import Parcel, parameters_of
+from d4pg.user_code import parameters_of
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,12 @@ class EnvSource:
     """ENV, its arguments, the controller and the user's other parts, pickled so that workers can make copies."""
 
     name: str  # from `naming.canonical_name`
-    parcel: Parcel  # the factory or the id's spec, unless the name will find it; and the arguments
+    factory: Pickled  # the factory or the id's spec, unless the name will find it; and the arguments
     from_file: bool  # the name was read from a policy, so it may be a stranger's
-    controller: Parcel | None = None
-    parts: Parcel | None = None
+    controller: Pickled | None = None
+    parts: Pickled | None = None
     folders: tuple[Path, ...] = ()  # to import from, on another machine
+    packed_at: float = field(default_factory=time.time, compare=False)
 
     @classmethod
     def pack(
@@ -56,23 +61,24 @@ class EnvSource:
         `parts` holds any other objects of the user's that a worker needs.
         """
         factory = env if callable(env) or hasattr(env, "entry_point") else naming.spec_of(name)
-        packed_parts = None if parts is None else Parcel.of(parts, "EXPLORATION or ALGO")
-        source = cls(name, Parcel.of((factory, kwargs), "ENV or ENV_KWARGS"), from_file, parts=packed_parts)
-        return source.with_controller(controller)
+        modules = () if callable(env) else naming.modules_of(name, factory)
+        pickled_factory = Pickled.of((factory, kwargs), "ENV or ENV_KWARGS", modules)
+        pickled_parts = None if parts is None else Pickled.of(parts, "EXPLORATION or ALGO")
+        return cls(name, pickled_factory, from_file, parts=pickled_parts).with_controller(controller)
+
+    def with_controller(self, controller: object) -> "EnvSource":
+        law = None if controller is None else user_code.find_callable(controller, "The controller")
+        return dataclasses.replace(self, controller=None if law is None else Pickled.of(law, "The controller"))
 
     def open_parts(self) -> Any:
         """A new copy of the `parts` that were packed, or None."""
         self._extend_import_path()
         return self.parts and self.parts.open()
 
-    def with_controller(self, controller: object) -> "EnvSource":
-        law = None if controller is None else user_code.find_callable(controller, "The controller")
-        return dataclasses.replace(self, controller=None if law is None else Parcel.of(law, "The controller"))
-
     def root(self) -> Path | None:
         """The folder that another machine needs a copy of, or None if all the code is installed."""
-        others = [parcel for parcel in (self.controller, self.parts) if parcel]
-        files = [file for parcel in (self.parcel, *others) for file in parcel.files.values()]
+        others = [pickled for pickled in (self.controller, self.parts) if pickled]
+        files = [file for pickled in (self.factory, *others) for file in pickled.files.values()]
         users_file = naming.local_file(self.name) or next(iter(files), None)
         if users_file is None:
             return None if (":" in self.name or naming.is_stock(self.name)) and not others else Path.cwd()
@@ -84,26 +90,35 @@ class EnvSource:
         def moved(path: Path) -> Path:
             return path.relative_to(root) if path.is_relative_to(root) else path
 
-        def moved_parcel(parcel: Parcel) -> Parcel:
-            return Parcel(parcel.forms, {key: moved(path) for key, path in parcel.files.items()})
+        def with_moved_files(pickled: Pickled) -> Pickled:
+            return dataclasses.replace(pickled, files={key: moved(path) for key, path in pickled.files.items()})
 
         place, attribute = naming.split(self.name)
-        name = f"{moved(Path(place))}:{attribute}" if place.endswith(".py") else self.name
         searched = [Path(entry).resolve() for entry in sys.path]
         folders = [moved(path) for path in searched if path.is_relative_to(root) and not user_code.is_installed(path)]
-        controller = self.controller and moved_parcel(self.controller)
-        parts = self.parts and moved_parcel(self.parts)
-        return EnvSource(name, moved_parcel(self.parcel), self.from_file, controller, parts, tuple(folders))
+        return dataclasses.replace(
+            self,
+            name=f"{moved(Path(place))}:{attribute}" if place.endswith(".py") else self.name,
+            factory=with_moved_files(self.factory),
+            controller=self.controller and with_moved_files(self.controller),
+            parts=self.parts and with_moved_files(self.parts),
+            folders=tuple(folders),
+            packed_at=math.inf,  # the copies are newer, and nobody edits them
+        )
 
     def make(self, preprocessing: Preprocessing, worker_index: int = 0, render_mode: str | None = None) -> Simulators:
         """A batch of one simulator. If it grows, the others get the worker indices that follow, and do not draw."""
 
-        def make_env(column: int, changes: Mapping[str, Any]) -> AnyEnv:
-            mode = "rgb_array" if preprocessing.from_pixels else None if column else render_mode
-            return self._make_env(changes, worker_index + column, mode)
+        def make_env(index: int, changes: Mapping[str, Any]) -> AnyEnv:
+            mode = "rgb_array" if preprocessing.from_pixels else None if index else render_mode
+            return self._make_env(changes, worker_index + index, mode)
 
-        parcel = self.controller  # each opening gives a copy
-        return Simulators(make_env, preprocessing, (lambda: Controller(parcel.open())) if parcel else None)
+        pickled = self.controller  # each opening gives a copy
+        imported_before = set(sys.modules)
+        simulators = Simulators(make_env, preprocessing, (lambda: Controller(pickled.open())) if pickled else None)
+        for file in user_code.files_edited_since(self.packed_at, sys.modules.keys() - imported_before):
+            warn(f"{file.name} was edited after this work began, and a new worker now runs the edited code.")
+        return simulators
 
     def whole_number_arguments(self, names: Collection[str], env: AnyEnv) -> set[str]:
         """The arguments among `names` whose usual value is an int. Refuses any that the simulator does not take."""
@@ -148,7 +163,7 @@ class EnvSource:
     def _open(self) -> tuple[Any, Json]:
         """The factory or the id's spec, and a fresh copy of its arguments."""
         self._extend_import_path()
-        factory, kwargs = self.parcel.open()
+        factory, kwargs = self.factory.open()
         return factory or self._find(), kwargs
 
     def _find(self) -> object:

@@ -13,6 +13,7 @@ from d4pg.errors import NonFinite, Refusal
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.spaces import MOST_FEATURES, Box, Discrete, Leaf, Place, part_at
 
+LARGEST_NUMBER = 1e19  # its square still fits float32
 _SMALLEST_SIDE = 8  # anything smaller is a table of numbers, not a picture
 _SMALLEST_FLOAT_PLANE = 24  # rounding to 256 levels would spoil a table of floats, so those must be larger
 _LARGEST_UNRESIZED_SIDE = 96
@@ -136,7 +137,8 @@ class Vector:
             vector = np.asarray(observation, np.float32)  # the usual case, which is worth a short cut
         else:
             vector = np.concatenate([self._flatten(observation, place, leaf, lead) for place, leaf in self.parts], -1)
-        if not lead and not math.isfinite(np.vdot(vector, vector)):
+        # The sum of squares is the quick way out.
+        if not lead and not np.vdot(vector, vector) < 1e37 and not np.abs(vector).max() < np.float32(LARGEST_NUMBER):
             raise NonFinite(self.worst_in(vector))
         return vector
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import d4pg
+from d4pg.console import hold_lines
 from d4pg.errors import Refusal, require
 from d4pg.runtime.contract import Fault, Heartbeat, Message, Ready, Worker, perform
 from d4pg.runtime.processes import ONE_THREAD
@@ -47,7 +48,7 @@ class RayLink:
         except ray.exceptions.RuntimeEnvSetupError as error:
             return Fault(f"Ray could not bring the simulator's files to a node: {error}", fatal=Refusal)
         except ray.exceptions.RayTaskError as error:
-            return Fault(f"raised an exception:\n{error}")
+            return Fault(f"raised {type(error.cause).__name__}", traceback=str(error))
         except ray.exceptions.RayError as error:
             return Fault(f"was lost with its process or its node ({type(error).__name__})")
         if isinstance(message, str):  # the node has another version of d4pg
@@ -107,6 +108,7 @@ class JobRunner:
     """Runs a worker inside an actor, one message at a time."""
 
     def __init__(self, worker: Worker) -> None:
+        hold_lines()
         self.worker = worker
         self._shared: object = None
         self._work: Iterator[Message] = iter([Ready()])

@@ -1,17 +1,17 @@
-"""What the supervisor, the launchers and the workers expect of each other.
-
-Workers inside the main process, taking turns: for a debugger.
-"""
+"""What the supervisor, the launchers and the workers expect of each other, and the simplest launcher: inline."""
 
 import contextlib
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
+from d4pg.console import take_lines
 from d4pg.errors import PartFailed, Refusal
+from d4pg.user_code import is_ours, is_users
 
 HEARTBEAT_SECONDS = 0.25
 
@@ -38,6 +38,7 @@ class Heartbeat:
     """The worker is making progress with its job."""
 
     extra_seconds: float = 0.0  # beyond the timeout, until its next message
+    lines: list[str] = field(default_factory=list)  # what it has to tell the user
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Fault:
 
     reason: str  # completes a sentence that starts with the worker's name, unless it is `fatal`
     fatal: type[Exception] | None = None  # what to raise at once, where a replacement would fail in the same way
+    traceback: str = ""
 
 
 Message = Ready | Heartbeat | Done | Fault
@@ -91,6 +93,15 @@ def perform(
     is_cancelled: Callable[[], bool] = lambda: False,
 ) -> Iterator[Message]:
     """Runs a job and yields its messages: a Heartbeat now and then, and at last, unless cancelled, Done or Fault."""
+    for message in _progress_of(worker, job, shared, heartbeat_seconds, is_cancelled):
+        if lines := take_lines():
+            yield Heartbeat(lines=lines)
+        yield message
+
+
+def _progress_of(
+    worker: Worker, job: object, shared: object, heartbeat_seconds: float, is_cancelled: Callable[[], bool]
+) -> Iterator[Message]:
     last_heartbeat, extra_seconds = time.monotonic(), None
     try:
         work = worker.run(job, shared)
@@ -106,10 +117,25 @@ def perform(
         yield Fault(str(refusal), fatal=Refusal)
     except PartFailed as failure:
         cause = failure.__cause__ or failure.__context__
-        lines = traceback.format_exception(cause) if cause else []
-        yield Fault(f"{failure}\n{''.join(lines)}".rstrip(), fatal=PartFailed)
-    except (Exception, SystemExit):
-        yield Fault(f"raised an exception:\n{traceback.format_exc().rstrip()}")
+        yield Fault(f"{failure}\n{_traceback_of(cause)}" if cause else str(failure), fatal=PartFailed)
+    except (Exception, SystemExit) as error:
+        yield Fault(f"raised {_in_one_line(error)}", traceback=_traceback_of(error))
+
+
+def _traceback_of(error: BaseException) -> str:
+    """The traceback from where it leaves d4pg, or all of it if it never does."""
+    outside = error.__traceback__
+    while outside and is_ours(Path(outside.tb_frame.f_code.co_filename)):
+        outside = outside.tb_next
+    return "".join(traceback.format_exception(type(error), error, outside or error.__traceback__)).rstrip()
+
+
+def _in_one_line(error: BaseException) -> str:
+    """The error's type, the start of its message, and the last line of the user's own that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((frame for frame in reversed(frames) if is_users(Path(frame.filename))), frames[-1])
+    message = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {message:.200} ({Path(frame.filename).name}, line {frame.lineno})"
 
 
 class InlineLink:
@@ -140,7 +166,7 @@ class InlineLink:
 
 
 class InlineLauncher:
-    """A Launcher that starts no process. It cannot interrupt a simulator that hangs."""
+    """A Launcher whose workers take turns in the main process, for a debugger. It cannot end a hang."""
 
     start_seconds = float("inf")
     heartbeat_seconds = HEARTBEAT_SECONDS

@@ -1,7 +1,4 @@
-"""Pickled messages, each preceded by its length, over a socket between our own processes.
-
-Workers as spawned processes on this machine.
-"""
+"""Workers as spawned processes on this machine."""
 
 import contextlib
 import ctypes
@@ -20,15 +17,38 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
-from d4pg.console import forgive_closed_output
+from d4pg.console import forgive_closed_output, hold_lines
 from d4pg.errors import Refusal
 from d4pg.runtime.contract import HEARTBEAT_SECONDS, Fault, Heartbeat, Message, Ready, Worker, perform
 
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
+)
+
+_UNGUARDED_STATUS = 86
+_UNGUARDED = (
+    "Your script calls d4pg.train() as it is imported, and each worker process imports it. Put the call under:\n"
+    '  if __name__ == "__main__":'
+)
 _HEADER_BYTES = 8
+_STALL_SECONDS = 0.05  # the longest that the main process waits on a worker in mid-message
+_ANSWER_SECONDS = 1.0  # for a worker to exit, or to say that it is closing
+_CLOSE = ()  # the message that tells a worker to close; any other is (job,) or (job, shared)
+_CLOSING_SECONDS = 5.0  # for a simulator's close(), once its worker has answered that it is closing
+_SOCKET_BYTES = 4_000_000  # asked for; the system may give less
+_PR_SET_PDEATHSIG = 1
+# A terminal or a scheduler may send these to every process. The main one saves the run, and then ends its workers.
+_FOR_THE_MAIN_PROCESS = {
+    getattr(signal, name) for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+}
 
 
 class Channel:
-    """If the socket has a timeout, no call blocks for longer: a partly sent or received message is continued later."""
+    """Pickled messages, each preceded by its length, over a socket between our own processes.
+
+    If the socket has a timeout, no call blocks for longer: a partly sent or received message is continued later.
+    `multiprocessing`'s own connections would let a frozen worker block the main process.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -67,7 +87,8 @@ class Channel:
     def _expect(self, size: int | None) -> None:
         """Prepares to receive a message of `size` bytes or, with None, the next message's length."""
         self._in_header = size is None
-        self._buffer, self._filled = bytearray(size or _HEADER_BYTES), 0
+        self._buffer = bytearray(size or _HEADER_BYTES)
+        self._filled = 0
 
     def _fill(self) -> bytearray:
         while self._filled < len(self._buffer):
@@ -76,27 +97,6 @@ class Channel:
                 raise EOFError
             self._filled += count
         return self._buffer
-
-
-ONE_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
-)
-
-_UNGUARDED_STATUS = 86
-_UNGUARDED = (
-    "Your script calls d4pg.train() as it is imported, and each worker process imports it. Put the call under:\n"
-    '  if __name__ == "__main__":'
-)
-_STALL_SECONDS = 0.05  # the longest that the main process waits on a worker in mid-message
-_ANSWER_SECONDS = 1.0  # for a worker to exit, or to say that it is closing
-_CLOSE = ()  # the message that tells a worker to close; any other is (job,) or (job, shared)
-_CLOSING_SECONDS = 5.0  # for a simulator's close(), once its worker has answered that it is closing
-_SOCKET_BYTES = 4_000_000  # asked for; the system may give less
-_PR_SET_PDEATHSIG = 1
-# A terminal or a scheduler may send these to every process. The main one saves the run, and then ends its workers.
-_FOR_THE_MAIN_PROCESS = {
-    getattr(signal, name) for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
-}
 
 
 def leave_if_imported_by_worker() -> None:
@@ -189,7 +189,8 @@ class ProcessLauncher:
         while listening := cast(list[Any], multiprocessing.connection.wait(listening, timeout)):
             received: list[Any] = [(link, message) for link in listening if (message := link.read())]
             messages += received
-            listening, timeout = [link for link, message in received if not isinstance(message, Fault)], 0
+            listening = [link for link, message in received if not isinstance(message, Fault)]
+            timeout = 0
         if time.monotonic() - self._last_liveness_check > 1:
             # A dead worker's socket stays open if a process that it forked holds it.
             self._last_liveness_check = time.monotonic()
@@ -240,7 +241,9 @@ def _serve(connection: socket.socket, parent: int) -> None:
     """A worker process's main function. The first message is the function that makes the worker."""
     _detach(parent)
     connection.settimeout(None)  # whatever default the user's code has set
-    channel, inbox, closing = Channel(connection), queue.SimpleQueue[tuple](), threading.Event()
+    channel = Channel(connection)
+    inbox = queue.SimpleQueue[tuple]()
+    closing = threading.Event()
     with contextlib.suppress(EOFError, OSError):
         worker = channel.receive()()
         threading.Thread(target=_receive_jobs, args=(channel, inbox, closing), daemon=True).start()
@@ -287,5 +290,6 @@ def _detach(parent: int) -> None:
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     forgive_closed_output()
+    hold_lines()
     multiprocessing.set_start_method(None, force=True)  # a simulator's own processes start as they would without us
     sys.setswitchinterval(0.001)  # so that the receiving thread gets the GIL often enough for a large message

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from d4pg.console import notice, warn
+from d4pg.console import notice, say, warn
 from d4pg.errors import RunFailed
 from d4pg.runtime.contract import Done, Fault, Heartbeat, Launcher, Link, Ready, Worker
 from d4pg.runtime.processes import ProcessLauncher
@@ -39,7 +39,7 @@ class Lost:
 
 
 @dataclass
-class _Slot:
+class _State:
     """The state of the worker that runs under a name. A replacement gets a new one."""
 
     link: Link
@@ -49,6 +49,7 @@ class _Slot:
     extra_seconds: float = 0.0
     replacements: int = 0
     faults_in_a_row: int = 0
+    traceback: str = ""  # of the fault before it, kept back for the error in case the fault keeps recurring
 
 
 class Supervisor:
@@ -74,9 +75,13 @@ class Supervisor:
             give_up: Once this returns true, no more workers are started or waited for.
         """
         self._give_up = give_up
-        self._most_faults, self._without_core = most_faults, without_core
-        self._launcher, self._recipes, self.timeout = launcher, recipes, timeout
-        self._slots: dict[str, _Slot] = {}
+        self._most_faults = most_faults
+        self._without_core = without_core
+        self._launcher = launcher
+        self._recipes = recipes
+        self.timeout = timeout
+        self._said: set[str] = set()
+        self._workers: dict[str, _State] = {}
         self._deferred: list[Finished | Lost] = []  # events that arrived while `wait_for` waited for another worker
         self._last_poll = time.monotonic()
         self._told_of_wait = False
@@ -86,25 +91,28 @@ class Supervisor:
         try:
             for name in self._recipes:
                 if not self._give_up():
-                    self._slots[name] = _Slot(self._start(name, replacements=0))
+                    self._workers[name] = _State(self._start(name, replacements=0))
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._launcher.close([slot.link for slot in self._slots.values()])
+        self._launcher.close([worker.link for worker in self._workers.values()])
+        if not any(error):
+            for name in self._workers:
+                self._show_traceback(name)
 
     def has_room(self, name: str, queue_length: int = 1) -> bool:
         """Whether the worker has started, and holds fewer than `queue_length` jobs."""
-        slot = self._slots[name]
-        return slot.ready and len(slot.jobs) < queue_length
+        worker = self._workers[name]
+        return worker.ready and len(worker.jobs) < queue_length
 
     def send(self, name: str, job: object, shared: object = None) -> None:
         """Queues a job and returns at once. A worker does its jobs in order."""
-        slot = self._slots[name]
-        slot.jobs.append(job)
-        slot.link.send(job, shared)
+        worker = self._workers[name]
+        worker.jobs.append(job)
+        worker.link.send(job, shared)
 
     def run_jobs(
         self,
@@ -159,7 +167,7 @@ class Supervisor:
                 return None
             for index, group in enumerate(groups):
                 free = [name for name in group if self.has_room(name)]
-                if free and index not in results and not any(self._slots[name].jobs for name in group):
+                if free and index not in results and not any(self._workers[name].jobs for name in group):
                     self.send(free[0], job)
             for event in self.poll(_POLL_SECONDS):
                 if isinstance(event, Lost):
@@ -174,7 +182,7 @@ class Supervisor:
         Other workers' events are kept for the next `poll`.
         """
         events, self._deferred = self._deferred, []
-        while self._slots[name].jobs and not self._give_up():
+        while self._workers[name].jobs and not self._give_up():
             events += self.poll(_POLL_SECONDS)
         self._deferred = [event for event in events if event.name != name]
         self.restarts_while_waiting += sum(isinstance(event, Lost) and event.name == name for event in events)
@@ -182,7 +190,8 @@ class Supervisor:
 
     def forgive(self, name: str) -> None:
         """Resets a worker's count of faults in a row. Call it once the worker has done useful work."""
-        self._slots[name].faults_in_a_row = 0
+        self._workers[name].faults_in_a_row = 0
+        self._show_traceback(name)
 
     def poll(self, timeout: float) -> list[Finished | Lost]:
         """What has happened since the last call. Waits up to `timeout` seconds, and replaces failed workers.
@@ -190,60 +199,78 @@ class Supervisor:
         Raises Refusal or PartFailed if a worker did, and RunFailed if a fault keeps recurring.
         """
         events, self._deferred = self._deferred, []
-        names = {slot.link: name for name, slot in self._slots.items()}
+        names = {worker.link: name for name, worker in self._workers.items()}
         messages = self._launcher.receive(list(names), 0 if events else timeout)
         self._count_silence()
         for link, message in messages:
-            name, slot = names[link], self._slots[names[link]]
-            if slot.link is not link:  # an earlier message had it replaced
+            name = names[link]
+            worker = self._workers[name]
+            if worker.link is not link:  # an earlier message had it replaced
                 continue
-            slot.silent_seconds = 0.0
-            slot.extra_seconds = message.extra_seconds if isinstance(message, Heartbeat) else 0.0
-            if isinstance(message, Ready):
-                slot.ready = True
+            worker.silent_seconds = 0.0
+            worker.extra_seconds = message.extra_seconds if isinstance(message, Heartbeat) else 0.0
+            if isinstance(message, Heartbeat):
+                for line in message.lines:
+                    self._say_once(line)
+            elif isinstance(message, Ready):
+                worker.ready = True
             elif isinstance(message, Done):
-                events.append(Finished(name, slot.jobs.popleft(), message.result))
+                events.append(Finished(name, worker.jobs.popleft(), message.result))
             elif isinstance(message, Fault):
                 if message.fatal:
                     raise message.fatal(message.reason)
-                events.append(self._replace(name, message.reason))
-        for name, slot in self._slots.items():
-            if slot.silent_seconds > self._allowed_silence(slot):
-                reason = f"hung: no progress for {slot.silent_seconds:.0f} s (see AGENT_TIMEOUT)"
-                events.append(self._replace(name, reason))
+                events.append(self._replace(name, message))
+        for name, worker in self._workers.items():
+            if worker.silent_seconds > self._allowed_silence(worker):
+                reason = f"hung: no progress for {worker.silent_seconds:.0f} s (see AGENT_TIMEOUT)"
+                events.append(self._replace(name, Fault(reason)))
         return events
 
     def _start(self, name: str, replacements: int) -> Link:
         return self._launcher.start(self._recipes[name](replacements), reserve_core=name not in self._without_core)
 
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            say(text)
+
+    def _show_traceback(self, name: str) -> None:
+        if traceback := self._workers[name].traceback:
+            self._say_once(traceback)
+
     def _count_silence(self) -> None:
         """Adds the time since the last poll to each worker from which a message is expected."""
         now = time.monotonic()
-        gap, self._last_poll = min(now - self._last_poll, _LONGEST_COUNTED_GAP), now
-        for slot in self._slots.values():
-            if slot.jobs or not slot.ready:
-                slot.silent_seconds += gap
+        gap = min(now - self._last_poll, _LONGEST_COUNTED_GAP)
+        self._last_poll = now
+        for worker in self._workers.values():
+            if worker.jobs or not worker.ready:
+                worker.silent_seconds += gap
         waiting = [
-            name for name, slot in self._slots.items() if not slot.ready and slot.silent_seconds > _LONG_WAIT_SECONDS
+            name
+            for name, worker in self._workers.items()
+            if not worker.ready and worker.silent_seconds > _LONG_WAIT_SECONDS
         ]
         if waiting and not self._told_of_wait:
             notice(f"Still waiting for a free core to start {', '.join(waiting)}. The work goes on with any others.")
         self._told_of_wait = bool(waiting)
 
-    def _allowed_silence(self, slot: _Slot) -> float:
-        extra_seconds = slot.extra_seconds if slot.ready else self._launcher.start_seconds
+    def _allowed_silence(self, worker: _State) -> float:
+        extra_seconds = worker.extra_seconds if worker.ready else self._launcher.start_seconds
         return self.timeout + self._launcher.heartbeat_seconds + extra_seconds
 
-    def _replace(self, name: str, reason: str) -> Lost:
-        old = self._slots[name]
+    def _replace(self, name: str, fault: Fault) -> Lost:
+        old = self._workers[name]
         old.link.kill()
         faults = old.faults_in_a_row + 1
         if faults >= self._most_faults:
             again = f"A fault keeps recurring ({faults} times in a row). The last time, " if faults > 1 else ""
-            raise RunFailed(f"{again}{name} {reason}")
-        warn(f"Replacing {name}, which {reason}")
+            raise RunFailed(f"{again}{name} {fault.reason}\n{fault.traceback}".rstrip())
+        warn(f"Replacing {name}, which {fault.reason}")
         link = self._start(name, old.replacements + 1)
-        self._slots[name] = _Slot(link, replacements=old.replacements + 1, faults_in_a_row=faults)
+        self._workers[name] = _State(
+            link, replacements=old.replacements + 1, faults_in_a_row=faults, traceback=fault.traceback or old.traceback
+        )
         return Lost(name, list(old.jobs))
 
 

@@ -21,7 +21,7 @@ def test_the_contract(launcher):
 def test_a_frozen_worker_does_not_block_the_main_process():
     with contract.supervise(ProcessLauncher(), timeout=1) as supervisor:
         contract.do(supervisor, "a", ("echo", 0))
-        os.kill(supervisor._slots["a"].link.process.pid, signal.SIGSTOP)
+        os.kill(supervisor._workers["a"].link.process.pid, signal.SIGSTOP)
         (event,) = contract.do(supervisor, "a", ("echo", 0), shared=np.zeros(5_000_000))
         assert isinstance(event, Lost)
 

@@ -65,6 +65,15 @@ def test_faulty_workers_are_replaced_and_the_run_resumes(capsys):
     assert [step for step, _ in scalars("run/eval", "eval/return")] == marks
 
 
+@pytest.mark.parametrize("method", ["__init__", "reset", "step"])
+def test_a_typo_in_the_simulator_gives_one_traceback_that_starts_in_it(method, capsys):
+    name = f"typo_in_{method}.py"
+    Path(name).write_text(f"import simulators\nclass Plant(simulators.Tracking):\n def {method}(self, *_, **__): slef")
+    assert main(["train", f"ENV={name}:Plant", "LAUNCHER=inline"]) == 1
+    said = capsys.readouterr().err
+    assert said.count("Traceback") == said.count('  File "') == 1 and f"({name}, line 3)" in said
+
+
 def test_a_recurring_fault_ends_the_run_saved_with_the_simulators_traceback(capsys, no_learning):
     assert main(command("train", **faulty([(0, "step", 15, "raise")], once=False, LAUNCHER="inline"))[3:]) == 1
     assert 'raise ValueError("the gearbox broke")' in capsys.readouterr().err.rpartition("Error: A fault keeps")[2]
