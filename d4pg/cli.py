@@ -31,8 +31,8 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # our NumPy work is small, and threads take time to start
     forgive_closed_output()
-    # A simulator that reads the command line, here or in a worker, must not see ours.
-    arguments, sys.argv[1:] = sys.argv[1:] if arguments is None else arguments, []
+    arguments = sys.argv[1:] if arguments is None else arguments
+    del sys.argv[1:]  # a simulator that reads the command line, here or in a worker, must not see ours
     try:
         status = main(arguments)
     except SystemExit as stop:
@@ -86,12 +86,12 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(handler: Callable[[argparse.Namespace], None], *takes: str) -> argparse.ArgumentParser:
         """Adds the command that `handler` is named after, with the groups of arguments that `takes` names."""
-        name, about = handler.__name__.lstrip("_"), handler.__doc__
-        added = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        about = handler.__doc__
+        added = commands.add_parser(handler.__name__.lstrip("_"), help=about, description=about, allow_abbrev=False)
         added.set_defaults(handler=handler)
         if "policy" in takes:
             added.add_argument("policy", metavar="POLICY", help="a policy file, or a run's folder for its best")
-        if "contender" in takes:
+        if "controller" in takes:
             added.add_argument("policy", metavar="POLICY", help="a policy or a run; with ENV also pi or FILE.py:NAME")
         if "run" in takes:
             added.add_argument("run", metavar="RUN_DIR", type=Path)
@@ -114,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     command(_init)
     for handler in (_check, _train, _play):
         command(handler, "params")
-    evaluate = command(_evaluate, "contender", "scoring", "json")
+    evaluate = command(_evaluate, "controller", "scoring", "json")
     report = command(_report, "run", "scoring")
     report.add_argument("--output", metavar="FILE", required=True, type=Path, help="a .html")
     sweep = command(_sweep, "params", "json")
