@@ -1,24 +1,30 @@
-"""The real clients, on local files and with their telemetry off."""
+"""The real clients, on local files and with their telemetry off, and stand-ins for trackers in trouble."""
 
+import dataclasses
 import os
 import socket
+import subprocess
+import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import simulators
 from helpers import ROOT, TESTS, quick, read_json, rows, wait_for
+from PIL import Image
 
 import d4pg
 from d4pg.config.settings import Settings
 from d4pg.files import to_json
+from d4pg.policy.stored import StoredPolicy
 from d4pg.storage.folder import RunFolder
-from d4pg.training.trackers import clients, feed
-
-pytestmark = pytest.mark.slow
+from d4pg.training import tracking_tools
+from d4pg.training.tracking_tools import Point, Tracker, tracker_for
 
 TOKEN = "made0up1abc2def3"
 HOST = socket.gethostname()
-SETTINGS = to_json({"TAU": 0.5, "ENV_KWARGS": {"api_key": TOKEN, "gains": (1, 2), "model": Path.home() / "a.xml"}})
+ARGUMENTS = to_json({"server": TOKEN, "gains": (1, 2), "model": Path.home() / "a.xml"})
 
 
 @pytest.fixture(autouse=True)
@@ -40,14 +46,67 @@ def licensed(licence):
     return simulators.Tracking()
 
 
-def fed(tool, group=None):
+@pytest.fixture
+def run():
+    """What a callback sees of a run whose best policy, as one of an earlier release may, holds a secret."""
     folder = RunFolder(Path("run").resolve(), Settings())
-    folder.best.parent.mkdir(parents=True, exist_ok=True)
-    folder.best.write_bytes((TESTS / "fixtures/format_2/D4PG_limited/policies/best.npz").read_bytes())
-    return feed.TrackerFeed(tool, folder, SETTINGS, group)
+    policy = StoredPolicy.read(TESTS / "fixtures/format_2/D4PG_limited/policies/best.npz")
+    dataclasses.replace(policy, env_kwargs=ARGUMENTS).write(folder.best)
+    Image.new("RGB", (4, 4)).save("run/video.gif")
+    config = {"TAU": 0.5, "ENV_KWARGS": ARGUMENTS, "SHARED_KWARGS": ["model"]}
+    return SimpleNamespace(folder=folder, config=config, group="sweep-1", status="finished")
 
 
-def test_mlflow_gets_a_run_and_its_resume_as_one_with_no_credential(monkeypatch, capsys):
+def launch(tracker, run, step):
+    tracker.on_start(run)
+    tracker.on_log(run, step, {"eval/return": step + 0.25})
+    tracker.on_video(run, step, Path("run/video.gif").resolve())
+    tracker.on_end(run)
+
+
+OPEN_A_RUN = """
+import os, pathlib, sys, sqlalchemy
+from d4pg.training.tracking_tools import tracker_for
+
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
+def die_in_a_migration(connection, cursor, statement, *rest):
+    if sys.argv[1] == "killed" and statement.startswith("UPDATE alembic_version"):
+        os._exit(9)
+
+tracker_for("mlflow").open(None, sys.argv[1], None, {}, pathlib.Path())
+"""
+
+
+@pytest.fixture(scope="module")
+def made_databases():
+    return []
+
+
+@pytest.fixture
+def database(made_databases, monkeypatch):
+    """A first run is killed while it makes mlflow.db, and then two start at once. Later tests get a copy."""
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "together")
+    if not made_databases:
+        environment = os.environ | {"TMPDIR": os.getcwd()}
+        killed = subprocess.run([sys.executable, "-c", OPEN_A_RUN, "killed"], env=environment, check=False)
+        assert killed.returncode == 9 and not Path("mlflow.db").exists()
+        processes = [subprocess.Popen([sys.executable, "-c", OPEN_A_RUN, name]) for name in "ab"]
+        assert [process.wait() for process in processes] == [0, 0]
+        made_databases.append(Path("mlflow.db").read_bytes())
+    Path("mlflow.db").write_bytes(made_databases[0])
+
+
+@pytest.mark.slow
+def test_mlflow_has_one_sound_database_after_a_killed_run_and_two_at_once(database):
+    from mlflow import MlflowClient
+
+    client = MlflowClient()
+    runs = client.search_runs([client.get_experiment_by_name("together").experiment_id])
+    assert sorted(run.info.run_name for run in runs) == ["a", "b"]
+
+
+@pytest.mark.slow
+def test_mlflow_gets_a_run_and_its_resume_as_one_with_no_credential(database, monkeypatch, capsys):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "plants")
     settings = quick(ENV=licensed, ENV_KWARGS={"licence": TOKEN}, EVAL_EVERY=100, LAUNCHER="inline", MEMORY=False)
     for steps in (200, 300):
@@ -70,54 +129,91 @@ def test_mlflow_gets_a_run_and_its_resume_as_one_with_no_credential(monkeypatch,
     assert TOKEN in Path("run/config.json").read_text()
 
 
-def test_mlflow_keeps_alike_names_apart_and_follows_a_setting_that_is_put_back():
+@pytest.mark.slow
+def test_mlflow_takes_alike_names_a_setting_that_is_put_back_and_a_video(database, run, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "names")
     run_id = None
     for every in (500, 250, 500):
-        tracker = clients.MLflow()
+        tracker = tracker_for("mlflow")
         run_id = tracker.open(run_id, "run", None, {"EVAL_EVERY": every}, Path())
-    tracker.log_metrics([clients.Point(1, 0.0, {"cost $": 1.0, "cost %": 2.0})])
+    tracker.log_metrics([Point(1, 0.0, {"cost $": 1.0, "cost %": 2.0})] * 600)  # more than one call may hold
+    tracker.log_video(100, Path("run/video.gif"))
 
     from mlflow import MlflowClient
 
     data = MlflowClient().get_run(run_id).data
     assert data.tags["resumed.EVAL_EVERY"] == "500" and data.metrics == {"cost _": 1.0, "cost _2": 2.0}
+    assert [each.path for each in MlflowClient().list_artifacts(run_id, "videos/100")] == ["videos/100/video.gif"]
 
 
-def test_wandb_gets_both_launches_under_one_id_and_group_with_no_credential(capsys):
+@pytest.mark.slow
+def test_an_offline_wandb_run_has_both_launches_no_secret_and_nothing_outside_its_folder(run, capsys):
+    import wandb
+
     for step in (10, 20):
-        tracker = fed("wandb", group="sweep-1")
-        tracker.log(step, {"eval/return": step + 0.25})
-        tracker.close("finished", lambda: False)
+        launch(tracker_for("wandb"), run, step)
+    wandb.teardown()
     assert "Warning" not in capsys.readouterr().err
     files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
-    assert [file.name for file in files] == [f"run-{read_json('run/tracker.json')['wandb']}.wandb"] * 2
+    assert {file.name for file in files} == {f"run-{read_json('run/tracker.json')['wandb']}.wandb"}
     for file, value in zip(files, (b"10.25", b"20.25"), strict=True):
         sent = file.read_bytes()
         assert all(part in sent for part in (value, b"eval/return", b"sweep-1", b"TAU", b"best.npz", b"<home>/a.xml"))
-        assert TOKEN.encode() not in sent and str(ROOT).encode() not in sent
-        assert b"requirements.txt" not in sent
+        assert not any(str(text).encode() in sent for text in (TOKEN, ROOT, Path.cwd(), "requirements.txt"))
         assert f"{chr(len(HOST))}{HOST}".encode() not in sent, "a record holds each text after its length"
+        policy, (video,) = file.parent / "files/best.npz", file.parent.rglob("*.gif")
+        assert StoredPolicy.read(policy).env_kwargs["server"] == "<withheld>"
+        assert not policy.is_symlink() and not video.is_symlink()
 
 
-@pytest.mark.parametrize("trouble", ["refuses", "never answers"])
-def test_a_tracker_that_is_down_is_reported_once_and_raises_nothing(trouble, monkeypatch, capsys):
-    monkeypatch.setattr(feed, "_RETRY_SECONDS", 0)
-    monkeypatch.setattr(feed, "_CLOSING_SILENCE_SECONDS", 1)
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with socket.socket() as port:
-        port.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:{TOKEN}@127.0.0.1:{port.getsockname()[1]}")
-        if trouble == "never answers":
-            port.listen()
-        tracker = fed("mlflow")
-        if trouble == "refuses":
-            wait_for(lambda: tracker.log(0, {"x": 0.0}) or tracker._warned)
-        for step in range(50):
-            tracker.log(step, {"x": 1.0})
-        tracker.close("finished", lambda: False)
+class StandIn(Tracker):
+    """Calls `trouble` before it takes any metrics."""
+
+    def __init__(self, trouble):
+        super().__init__("stand-in")
+        self.trouble = trouble
+        self.received = []
+
+    def open(self, *arguments):
+        return "id"
+
+    def log_metrics(self, points):
+        self.trouble()
+        self.received += [point.env_steps for point in points]
+
+    def log_video(self, step, file):
+        self.received.append(file.name)
+
+    log_policy = close = lambda self, what: self.received.append(Path(what).name)
+
+
+def test_a_tracker_that_fails_is_reported_once_and_gets_everything_when_it_is_back(run, monkeypatch, capsys):
+    monkeypatch.setattr(tracking_tools, "_RETRY_SECONDS", 0)
+    failures = [OSError(f"{TOKEN} was refused by http://me:another@server")] * 3
+
+    def fail():
+        if failures:
+            raise failures.pop()
+
+    tracker = StandIn(fail)
+    tracker.on_log(run, 1, {"x": 1.0})
+    tracker.on_start(run)
+    wait_for(lambda: "best.npz" in tracker.received)
+    tracker.on_log(run, 2, {"x": 1.0})
+    tracker.on_end(run)
+    assert tracker.received == [1, "best.npz", 2, "finished"]
     said = capsys.readouterr().err
-    assert said.count("\n") == 1 and "TRACKER=mlflow" in said and TOKEN not in said
+    assert said.count("\n") == 1 and "OSError: <withheld> was refused by <withheld>" in said
+
+
+def test_a_tracker_that_never_answers_is_left_behind(run, monkeypatch, capsys):
+    monkeypatch.setattr(tracking_tools, "_CLOSING_SECONDS", 0.01)
+    answer = threading.Event()
+    tracker = StandIn(answer.wait)
+    launch(tracker, run, 1)
+    assert "finished" not in tracker.received and "too slow to wait for" in capsys.readouterr().err
+    answer.set()
+    wait_for(lambda: "finished" in tracker.received)
 
 
 def test_a_missing_extra_is_refused(monkeypatch):
