@@ -163,7 +163,7 @@ class MLflow(Tracker):
         self._mlflow = mlflow
         self._allowed_names: dict[str, str] = {}
         self._create_database(mlflow.get_tracking_uri())
-        self._client = mlflow.MlflowClient()
+        self._client: Any = mlflow.MlflowClient()
         run = self._existing_run(run_id) if run_id else None
         if run is None:
             run = self._client.create_run(self._experiment_id(), run_name=name, tags={"group": group} if group else {})
