@@ -1,7 +1,4 @@
-"""The worker that tries a simulator for `d4pg check`.
-
-`d4pg check`: what an environment is, and what is wrong with it.
-"""
+"""`d4pg check`: tries a simulator in a worker, and says what it is and what is wrong with it."""
 
 import functools
 import itertools
@@ -21,8 +18,7 @@ from d4pg.config.fields import Ranges
 from d4pg.config.settings import Settings
 from d4pg.config.values import check_values
 from d4pg.envs.naming import canonical_name
-from d4pg.envs.scenario import Scenario
-from d4pg.envs.simulator import SET_UP_SECONDS, UNDECLARED_LIMIT, Progress, Simulators
+from d4pg.envs.simulator import SET_UP_SECONDS, UNDECLARED_LIMIT, Progress, Scenario, Simulators
 from d4pg.envs.source import EnvSource
 from d4pg.errors import Refusal, RunFailed
 from d4pg.files import Json
@@ -35,10 +31,12 @@ from d4pg.runtime.supervisor import local_workers
 from d4pg.training.fitting import notice_longer_limit, refuse_unfit_settings
 from d4pg.training.resolve import resolve
 
-_TRIAL_STEPS, _TRIAL_SECONDS = 5000, 3.0
+_TRIAL_STEPS = 5000
+_TRIAL_SECONDS = 3.0
 _REPLAYED_STEPS = 10
 # An action is called idle after this many steps with other values, in episodes of at most a third as many.
-_PROBED_STEPS, _PROBE_SECONDS, _MOST_PROBED_ACTIONS = 300, 5.0, 32
+_PROBED_STEPS = 300
+_PROBE_SECONDS = 5.0
 _SLOW = 200  # steps per second
 _SUSPICIOUS_BOUND = 1e6
 
@@ -64,7 +62,9 @@ class Inspector:
     """Its job is a render mode: None to try the simulator, or "rgb_array" to try only its rendering."""
 
     def __init__(self, source: EnvSource, preprocessing: Preprocessing, randomise: Ranges | None = None) -> None:
-        self._source, self._preprocessing, self._randomise = source, preprocessing, randomise
+        self._source = source
+        self._preprocessing = preprocessing
+        self._randomise = randomise
         self._notes = Notes()
         self._simulators: Simulators | None = None
 
@@ -72,6 +72,7 @@ class Inspector:
         """Returns a Description and the Notes."""
         yield SET_UP_SECONDS
         simulators = self._simulators = self._source.make(self._preprocessing, render_mode=render_mode)
+        simulators.report_misfit = self._notes.advice.append
         if render_mode:
             yield from simulators.start({0: Scenario(0)})
             self._note_rendering(simulators)
@@ -115,7 +116,8 @@ class Inspector:
             )
 
     def _note_trial(self, simulators: Simulators, trial: _Trial) -> None:
-        facts, advice, rewards, episodes = self._notes.facts, self._notes.advice, trial.rewards, trial.episodes
+        facts, advice = self._notes.facts, self._notes.advice
+        rewards, episodes = trial.rewards, trial.episodes
         facts["Speed"] = f"{trial.steps_per_second:,.0f} steps per second, over {len(rewards):,} random steps"
         facts["Rewards"] = f"from {min(rewards):.4g} to {max(rewards):.4g}" if rewards else "none"
         terminated = sum(episode.ending == "terminated" for episode in episodes)
@@ -173,11 +175,13 @@ class Inspector:
         return played[0] == played[1]
 
     def _try_each_action(self, simulators: Simulators) -> Progress[None]:
-        actions, deadline, idle = simulators.actions, time.perf_counter() + _PROBE_SECONDS, []
+        actions = simulators.actions
+        deadline = time.perf_counter() + _PROBE_SECONDS
+        idle = []
         # The network's columns for each of the action's numbers.
         groups = [np.arange(group.start, group.stop) for group in actions.choices]
         groups += [np.array([column]) for column in np.flatnonzero(actions.is_continuous)]
-        for number, columns in enumerate(sorted(groups, key=min)[:_MOST_PROBED_ACTIONS]):
+        for number, columns in enumerate(sorted(groups, key=min)):
             if (yield from _is_idle(simulators, columns, deadline)):
                 idle.append(f"action_{number}")
         if idle:
@@ -197,8 +201,10 @@ class Inspector:
 
 def _try_random_actions(simulators: Simulators) -> Progress[_Trial]:
     seeds = iter([0])
-    runner = Runner(simulators, RandomActor(np.random.default_rng(0)), lambda column: Scenario(next(seeds, None)))
-    trial, started, first = _Trial(), time.perf_counter(), None
+    runner = Runner(simulators, RandomActor(np.random.default_rng(0)), lambda index: Scenario(next(seeds, None)))
+    trial = _Trial()
+    started = time.perf_counter()
+    first = None
     for _ in range(_TRIAL_STEPS):
         step = yield from runner.step()
         trial.episodes += step.episodes.values()

@@ -18,7 +18,6 @@ from d4pg.user_code import parameters_of
 
 _DEFAULT_FPS = 30.0
 _GOAL_KEYS = {"observation", "achieved_goal", "desired_goal"}
-_MOST_WRAPPERS = 20
 # Gymnasium's wrappers that take several steps for one, and the attribute that says how many.
 _REPEATING_WRAPPERS = {"RepeatAction": "num_repeats", "MaxAndSkipObservation": "_skip"}
 _RUNNING_STATISTICS = ("NormalizeObservation", "NormalizeReward", "VecNormalize")
@@ -109,9 +108,9 @@ class AnyEnv:
     def _layers(self) -> Iterator[object]:
         """The environment, and those that it wraps."""
         env = self.env
-        for _ in range(_MOST_WRAPPERS):
-            if env is None:
-                return
+        seen = set()  # a simulator's `env` may be itself, or something that points back to it
+        while env is not None and id(env) not in seen:
+            seen.add(id(env))
             yield env
             if hasattr(env, "num_envs") and (rows := getattr(env, "__dict__", {}).get("envs")):
                 env = rows[0]
@@ -165,6 +164,10 @@ class AnyEnv:
         """A name for each number of the action, if the environment declares a list or tuple `action_names`."""
         names = self._attribute("action_names")
         return tuple(names) if isinstance(names, list | tuple) and all(type(name) is str for name in names) else ()
+
+    def begins_with_placeholders(self) -> bool:
+        """Whether it is wrapped in Gymnasium's DelayObservation, which may be in another process."""
+        return self._has("observation_queue") and bool(self._attribute("delay"))
 
     def model_parameters(self) -> tuple[str, ...]:
         """The names that `set_model_parameters` takes, if it is or wraps a Loop."""

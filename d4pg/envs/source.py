@@ -23,8 +23,7 @@ from d4pg.config.presets import EXTRAS, NAMESPACES
 from d4pg.console import warn
 from d4pg.envs import naming
 from d4pg.envs.adapter import AnyEnv, render_modes
-from d4pg.envs.scenario import ACTUATOR_GAIN, DEAD_TIME, IS_VARIED
-from d4pg.envs.simulator import Simulators
+from d4pg.envs.simulator import ACTUATOR_GAIN, DEAD_TIME, IS_VARIED, Simulators
 from d4pg.envs.vector import adapt
 from d4pg.errors import Refusal, missing_extra
 from d4pg.files import Json

@@ -1,17 +1,20 @@
-"""Vector environments: Gymnasium's three autoreset modes and Stable-Baselines3's VecEnv, behind one kind of step."""
+"""Vector environments: Gymnasium's three autoreset modes and Stable-Baselines3's VecEnv, as a batch of simulators."""
 
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from d4pg.envs.adapter import AnyEnv, Goals, is_step_limit, running_statistics_refusal, seed_global_generators
-from d4pg.errors import Refusal
+from d4pg.envs.simulator import Outcome, Progress, Scenario, Simulators
+from d4pg.errors import NonFinite, Refusal
 from d4pg.policy import spaces
-from d4pg.policy.actions import Actions, mask_in, read_mask, read_masks
+from d4pg.policy.actions import Actions, allows_nothing, mask_in, read_mask, read_masks
+from d4pg.policy.encoding import LARGEST_NUMBER
 from d4pg.policy.preprocessing import Preprocessing
 
 _MOST_ENVS = 65_536
@@ -70,7 +73,8 @@ class VectorEnv(AnyEnv):
         self.can_reset_rows = self._mode == "Disabled" or type(env).__module__.startswith("gymnasium.vector.")
         self._actions = Actions(self.action_space, Preprocessing())
         self._has_mask_method = bool(self._actions.choices) and self._all_have("action_masks")
-        self.resetting, self.row_steps = np.zeros(self.vector_size, bool), np.zeros(self.vector_size, int)
+        self.resetting = np.zeros(self.vector_size, bool)
+        self.row_steps = np.zeros(self.vector_size, int)
         self.observations: Any = None
         self.masks: np.ndarray | None = None
         self._infos: Any = {}
@@ -112,14 +116,16 @@ class VectorEnv(AnyEnv):
         self._set_pending(np.ones(self.vector_size, bool))
         if seed is not None:
             seed_global_generators(seed)
-        self.resetting[:], self.row_steps[:] = False, 0
+        self.resetting[:] = False
+        self.row_steps[:] = 0
         self._take_in(*self.env.reset(seed=seed))
 
     def reset_rows(self, rows: np.ndarray) -> None:
         """`rows` is a boolean mask. It needs `can_reset_rows`."""
         self._set_pending(rows)
         self.observations, infos = self.env.reset(options={"reset_mask": rows.copy()})
-        self.resetting[rows], self.row_steps[rows] = False, 0
+        self.resetting[rows] = False
+        self.row_steps[rows] = 0
         self._reset_infos |= dict.fromkeys(np.flatnonzero(rows).tolist(), infos)
         self.masks = self._read_masks()
 
@@ -129,7 +135,8 @@ class VectorEnv(AnyEnv):
         Actions were chosen only for `rows`. The others hold theirs, unless a mask now forbids them.
         """
         if self.masks is not None and len(rows) < self.vector_size:
-            actions, chosen = self._actions, numbers[rows]
+            actions = self._actions
+            chosen = numbers[rows]
             numbers = actions.to_numbers(actions.best_allowed(actions.from_numbers(numbers), self.masks))
             numbers[rows] = chosen
         result = self.env.step(spaces.assemble(self.action_space, iter(self._actions.numbers_to_leaves(numbers))))
@@ -178,7 +185,9 @@ class VectorEnv(AnyEnv):
         return None if self._first_mask is None else self._first_mask[~self._actions.is_continuous]
 
     def _take_in(self, observations: object, infos: object) -> None:
-        self.observations, self._infos, self._reset_infos = observations, infos, {}
+        self.observations = observations
+        self._infos = infos
+        self._reset_infos = {}
         self.masks = self._read_masks()
 
     def _read_masks(self) -> np.ndarray | None:
@@ -274,12 +283,145 @@ class VectorEnv(AnyEnv):
         return frames[0] if isinstance(frames, tuple | list) or np.ndim(frames) == 4 else frames  # type: ignore[arg-type, index]
 
 
+class LockstepSimulators(Simulators):
+    """Every row moves at every step, and a row that is in no episode holds its action.
+
+    A row may be under way when an episode should start in it: after a cut, or if its episode ended while the other
+    rows were still repeating their actions. It is then reset if the vector allows that, and else goes on from where it
+    stands. A row that ran away or is not finite waits for a reset.
+    """
+
+    in_lockstep = True
+
+    def __init__(self, first_row: Simulators) -> None:
+        env = first_row.envs[0]
+        assert isinstance(env, VectorEnv)
+        super().__init__(lambda row, arguments: env, first_row.task.preprocessing, first_row.make_controller)
+        self._env = env
+        self._allocate(env.vector_size)
+        self._current = self.frames.copy()  # what each row shows, even if `frames` has its last episode's end
+        self._finite = np.zeros(self.count, bool)  # so the first start resets them all
+        self._abandoned = np.zeros(self.count, bool)
+        self._finals: dict[int, Final] = {}  # of the rows that have not started another episode yet
+        self._last_numbers = np.zeros((self.count, self.actions.numbers))
+
+    def observation(self, row: int) -> object:
+        return self._finals[row].observation if row in self._finals else self._env.observation_of(row)
+
+    def info(self, row: int) -> object:
+        return self._finals[row].info if row in self._finals else self._env.info_of(row)
+
+    def positions(self, rows: list[int]) -> np.ndarray:
+        positions = self._last_numbers[rows].astype(float)
+        is_reset = self._env.row_steps[rows] == 0
+        if is_reset.any():
+            positions[is_reset] = super().positions(np.array(rows)[is_reset].tolist())
+        return positions
+
+    def can_start(self, rows: list[int]) -> list[int]:
+        if not self._is_usable().any():  # then all are reset
+            return rows
+        is_ready = ~self._env.resetting & (self._is_usable() | self._env.can_reset_rows)
+        return [row for row in rows if is_ready[row]]
+
+    def capture(self, rows: np.ndarray) -> dict[int, str]:
+        return {}  # images are encoded with the rest of the batch
+
+    def abandon(self, row: int) -> None:
+        self._abandoned[row] = True
+
+    def _is_usable(self) -> np.ndarray:
+        return self._finite & ~self._abandoned
+
+    def _reset(self, scenarios: Mapping[int, Scenario]) -> Progress[dict[int, str]]:
+        needs_reset = np.zeros(self.count, bool)
+        needs_reset[list(scenarios)] = True
+        needs_reset &= (self._env.row_steps > 0) | ~self._is_usable()
+        if not self._is_usable().any() or needs_reset.all():
+            self._env.reset_all(next(iter(scenarios.values())).seed)
+            self._abandoned[:] = False
+            self._encode_rows()
+        elif needs_reset.any() and self._env.can_reset_rows:
+            self._env.reset_rows(needs_reset)
+            self._abandoned[needs_reset] = False
+            self._encode_rows()
+        yield None
+        for row in scenarios:
+            self._finals.pop(row, None)
+        return self._publish(np.array(list(scenarios)))
+
+    def _step(self, numbers: np.ndarray, rows: np.ndarray) -> Progress[Outcome]:
+        step = self._env.step_all(numbers, rows)
+        self._last_numbers = numbers
+        self._abandoned[list(step.finals)] = False
+        rewards = np.zeros(self.count)
+        rewards[rows] = step.rewards[rows]
+        finals = {row: final for row, final in step.finals.items() if row in rows}
+        self._encode_rows()
+        self._finals |= finals
+        failures = self._publish(rows[~np.isin(rows, list(finals))] if finals else rows)
+        for row, final in finals.items():
+            try:
+                self._publish_final(row, final)
+            except NonFinite as error:
+                failures[row] = str(error)
+        for row in (~(np.abs(rewards) < LARGEST_NUMBER)).nonzero()[0].tolist():
+            failures[row] = f"the reward is {rewards[row]}"
+        rewards[list(failures)] = 0
+        # Some environments declare a limit, and leave it to their caller to end the episode there.
+        steps = self._env.row_steps[rows]
+        is_at_limit = (steps > 0) & (steps % self._env.row_limits[rows] == 0)
+        endings = dict.fromkeys(rows[is_at_limit].tolist(), "time_limit")
+        endings |= {row: "terminated" if step.terminated[row] else "time_limit" for row in finals}
+        yield None
+        return Outcome(rewards, rewards, endings, failures)
+
+    def _encode_rows(self) -> None:
+        """Encodes the vector's latest observations and masks, and notes which rows are finite."""
+        self._finite[:] = True
+        for name, encode in self.task.observer.encoders.items():
+            self._current[name] = batch = encode(self._env.observations, (self.count,))
+            if name in self.task.observer.vectors and not math.isfinite(np.vdot(batch, batch)):
+                self._finite &= np.abs(batch).max(1) < LARGEST_NUMBER
+        if self._env.masks is not None:
+            self._note_masks()
+        if self.actions.choices:
+            self._current["mask"] = True if self._env.masks is None else self._env.masks
+
+    def _publish(self, rows: np.ndarray) -> dict[int, str]:
+        """Puts what these rows show in `frames`. Returns the cause for each that shows a non-finite number."""
+        finite = self._finite[rows]
+        shown = rows[finite]
+        if self.actions.choices and not (allowed := self.actions.allows_any(self._current["mask"][shown])).all():
+            raise allows_nothing(int(self._env.row_steps[shown[~allowed][0]]))
+        if len(shown) == self.count:
+            self.frames[:] = self._current
+            return {}
+        self.frames[shown] = self._current[shown]
+        return {row: self._describe_non_finite(row) for row in rows[~finite].tolist()}
+
+    def _publish_final(self, row: int, final: Final) -> None:
+        """Puts an episode's last observation in `frames`, although its row may have been reset since."""
+        for name, encode in self.task.observer.encoders.items():
+            self.frames[name][row] = encode(final.observation)
+        if self.actions.choices:
+            is_usable = final.mask is not None and self.actions.allows_any(final.mask)
+            self.frames["mask"][row] = final.mask if is_usable else True
+
+    def _describe_non_finite(self, row: int) -> str:
+        vectors = [(encode, self._current[name][row]) for name, encode in self.task.observer.vectors.items()]
+        return next(encode.worst_in(vector) for encode, vector in vectors if not np.abs(vector).max() < LARGEST_NUMBER)
+
+
 class _FromStableBaselines:
     """Stable-Baselines3's VecEnv, as a Gymnasium vector that resets in the same step."""
 
     def __init__(self, venv: Any) -> None:
-        self.venv, self.num_envs, self.metadata = venv, venv.num_envs, {"autoreset_mode": "SameStep"}
-        self.single_observation_space, self.single_action_space = venv.observation_space, venv.action_space
+        self.venv = venv
+        self.num_envs = venv.num_envs
+        self.metadata = {"autoreset_mode": "SameStep"}
+        self.single_observation_space = venv.observation_space
+        self.single_action_space = venv.action_space
         self.call = venv.env_method if hasattr(venv, "env_method") else None
 
     def reset(self, seed: int | None) -> tuple[object, list[dict]]:
@@ -291,7 +433,8 @@ class _FromStableBaselines:
         if isinstance(actions, Mapping | tuple):  # it takes a whole action for each environment
             actions = [_copy_of_row(actions, row) for row in range(self.num_envs)]
         observations, rewards, ended, infos = self.venv.step(actions)
-        ended, infos = np.array(ended, bool), list(infos)
+        ended = np.array(ended, bool)
+        infos = list(infos)
         truncated = ended & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         for row in np.flatnonzero(ended).tolist():
             final_info = dict(infos[row])

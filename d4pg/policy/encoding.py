@@ -1,11 +1,9 @@
-"""Telling a picture from a table of numbers, and bringing it to one form.
+"""Encoding the parts of an observation: each picture in one form, and all the rest as one flat vector."""
 
-Flattening the parts of an observation that are no images into one vector.
-"""
-
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,84 +16,126 @@ _SMALLEST_SIDE = 8  # anything smaller is a table of numbers, not a picture
 _SMALLEST_FLOAT_PLANE = 24  # rounding to 256 levels would spoil a table of floats, so those must be larger
 _LARGEST_UNRESIZED_SIDE = 96
 _DEFAULT_SIDE = 64
-_MOST_PIXELS = 50_000_000
 _CHANNELS = (1, 3, 4)
-_NO_CHANNELS = -1  # in place of an axis, for a picture of height x width
+# The orders of a picture's axes: height, width, channels, and N for frames that a wrapper has stacked.
+_LAYOUTS = ("HW", "HWC", "CHW", "NHWC", "NCHW", "NHW", "HWN")
+_ROUNDING = 1e-4  # the share of a bound's size by which a number may pass it
 FORMS = (
-    f"a Box of at least {_SMALLEST_SIDE} pixels a side, with 1, 3 or 4 channels and the same finite bounds throughout"
+    f"a Box of at least {_SMALLEST_SIDE} pixels a side, with 1, 3 or 4 channels and the same finite bounds throughout, "
+    "or a stack of them"
 )
 
 
-def channel_axis(space: Leaf) -> int | None:
-    """The axis of a picture's channels: 0, 2, or `_NO_CHANNELS`. None if the space cannot be a picture."""
+class Misfit(NamedTuple):
+    """How an observation contradicts observation_space."""
+
+    text: str  # the cause and the remedy
+    is_ruinous: bool = False  # encoding loses most of what it shows
+
+
+def image_layout(space: Leaf) -> str | None:
+    """The order of a picture's axes, such as "HWC". None if the space cannot be a picture."""
     if not isinstance(space, Box) or not space.low or space.low == space.high:
         return None
-    shape = space.shape
-    if len(shape) == 2 and min(shape) >= _SMALLEST_SIDE:
-        return _NO_CHANNELS
-    if len(shape) == 3 and shape[2] in _CHANNELS and min(shape[:2]) >= _SMALLEST_SIDE:
-        return 2
-    if len(shape) == 3 and shape[0] in _CHANNELS and min(shape[1:]) >= _SMALLEST_SIDE:
-        return 0
+    for layout in _LAYOUTS:
+        if len(layout) == len(space.shape):
+            sides = dict(zip(layout, space.shape, strict=True))
+            shortest = min(sides["H"], sides["W"])
+            if shortest >= _SMALLEST_SIDE and (
+                sides["C"] in _CHANNELS if "C" in sides else sides.get("N", 1) < shortest
+            ):
+                return layout
     return None
+
+
+channel_axis = image_layout
 
 
 def looks_like_a_picture(space: Leaf, preprocessing: Preprocessing) -> bool:
     """The guess where IMAGES does not say: whole numbers from 0 to at most 255, or floats from 0 to 1 or 255."""
-    if not isinstance(space, Box) or (axis := channel_axis(space)) is None or space.low != (0,):
+    if not isinstance(space, Box) or (layout := image_layout(space)) is None or space.low != (0,):
+        return False
+    if "N" in layout and not preprocessing.stacked_images:
         return False
     if np.dtype(space.dtype).kind != "f":
         return space.high[0] <= 255
-    large = min(space.shape) >= _SMALLEST_FLOAT_PLANE or preprocessing.frame_size is not None or preprocessing.greyscale
-    nearly_square = max(space.shape) <= 2 * min(space.shape)
-    return space.high[0] in (1, 255) and (axis != _NO_CHANNELS or (large and nearly_square))
+    shorter, longer = sorted(space.shape[layout.index(axis)] for axis in "HW")
+    large = shorter >= _SMALLEST_FLOAT_PLANE or preprocessing.frame_size is not None or preprocessing.greyscale
+    return space.high[0] in (1, 255) and ("C" in layout or (large and longer <= 2 * shorter))
 
 
 class Image:
-    """Encodes one camera as uint8 of [height, width, channels], over the whole range 0 to 255."""
+    """Encodes one camera as uint8 of [height, width, channels], over the whole range 0 to 255.
+
+    The channels of stacked frames follow one another, in the stack's order.
+    """
 
     dtype: type = np.uint8
 
     def __init__(self, place: Place, space: Box, preprocessing: Preprocessing) -> None:
-        if space.width > _MOST_PIXELS:
-            raise Refusal(f"An image has {space.width:,} numbers. Give at most {_MOST_PIXELS:,}.")
-        self.place, self._raw_shape, self._axis = place, space.shape, channel_axis(space)
-        self._low, self._gain = space.low[0], 255 / (space.high[0] - space.low[0])
-        height, width, channels = self._channels_last(np.empty(self._raw_shape, np.uint8)).shape
+        self.place = place
+        self._space = space
+        self._gain = 255 / (space.high[0] - space.low[0])
+        layout = image_layout(space) or ""
+        sides = dict(zip(layout, space.shape, strict=True))
+        self._axes = [layout.index(axis) for axis in "HWNC" if axis in layout]
+        self._sides = [sides.get(axis, 1) for axis in "HWNC"]
+        height, width, frames, channels = self._sides
         side = preprocessing.frame_size or (_DEFAULT_SIDE if max(height, width) > _LARGEST_UNRESIZED_SIDE else None)
         # A fourth channel is kept: it may be alpha, but it may as well be depth or a stacked frame.
-        self.shape: tuple[int, ...] = (side or height, side or width, 1 if preprocessing.greyscale else channels)
+        self._drops_colour = preprocessing.greyscale and channels > 1
+        self.shape: tuple[int, ...] = (side or height, side or width, frames * (1 if self._drops_colour else channels))
 
     def __call__(self, observation: object, lead: tuple[int, ...] = ()) -> np.ndarray:
         """This camera's image in an observation, or its images in a batch of shape `lead`."""
+        image = self._image_in(observation, lead)
+        return np.stack([self._encode(one) for one in image]) if lead else self._encode(image)
+
+    def misfit(self, observation: object) -> Misfit | None:
+        """Pixels are scaled by the space's bounds, so those must be true."""
+        image = self._image_in(observation)
+        least, most = float(image.min()), float(image.max())
+        low, high = self._space.low[0], self._space.high[0]
+        excess = max(low - least, most - high) / (high - low)
+        # As after a wrapper has divided the frames by 255, or standardised them.
+        is_squashed = high - low >= 255 and 0 < most - least < 8 and bool((image % 1).any())
+        if not (is_squashed or _ROUNDING < excess < math.inf):
+            return None
+        return Misfit(
+            f"The pixels of {label(self.place)} go from {least:.4g} to {most:.4g}, but observation_space is "
+            f"{self._space}, so they are {'rounded to a few levels' if is_squashed else 'clipped'}. "
+            "Remove the wrapper that rescales them, or have it set observation_space to match.",
+            is_ruinous=is_squashed or excess > 1,
+        )
+
+    def _image_in(self, observation: object, lead: tuple[int, ...] = ()) -> np.ndarray:
         try:
             image = np.asarray(part_at(observation, self.place))
         except (LookupError, TypeError):
             raise Refusal(f"The observation has no image at {self.place}. Make it fit observation_space.") from None
-        if image.shape != (*lead, *self._raw_shape):
+        if image.shape != (*lead, *self._space.shape):
             raise Refusal(
-                f"The image has shape {image.shape}, but observation_space has {self._raw_shape}. Make them agree."
+                f"The image has shape {image.shape}, but observation_space has {self._space.shape}. Make them agree."
             )
-        return np.stack([self._encode(one) for one in image]) if lead else self._encode(image)
-
-    def _channels_last(self, image: np.ndarray) -> np.ndarray:
-        if self._axis == _NO_CHANNELS:
-            return image[..., None]
-        return np.moveaxis(image, 0, -1) if self._axis == 0 else image
+        return image
 
     def _encode(self, image: np.ndarray) -> np.ndarray:
         if image.dtype != np.uint8 or self._gain != 1:
             if not np.isfinite(image).all():
                 raise NonFinite(f"observation{np.argwhere(~np.isfinite(image))[0].tolist()} is not finite")
-            image = np.clip(np.rint((image - self._low) * self._gain), 0, 255).astype(np.uint8)
-        image = np.ascontiguousarray(self._channels_last(image))
-        if image.shape == self.shape:
-            return image
+            image = np.clip(np.rint((image - self._space.low[0]) * self._gain), 0, 255).astype(np.uint8)
+        image = image.transpose(self._axes).reshape(self._sides)
+        if self._drops_colour or image.shape[:2] != self.shape[:2]:
+            return np.dstack([self._shrink(image[:, :, frame]) for frame in range(image.shape[2])])
+        return np.ascontiguousarray(image.reshape(self.shape))
+
+    def _shrink(self, frame: np.ndarray) -> np.ndarray:
         import cv2  # slow to import, and needed only to resize or to drop colour
 
-        if image.shape[2] != self.shape[2]:
-            image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY if image.shape[2] == 3 else cv2.COLOR_RGBA2GRAY)
-        return cv2.resize(image, self.shape[1::-1], interpolation=cv2.INTER_AREA).reshape(self.shape)
+        frame = np.ascontiguousarray(frame)
+        if self._drops_colour:
+            frame = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY if frame.shape[2] == 3 else cv2.COLOR_RGBA2GRAY)
+        return cv2.resize(frame, self.shape[1::-1], interpolation=cv2.INTER_AREA)
 
 
 def label(place: Place) -> str:
@@ -141,6 +181,27 @@ class Vector:
         if not lead and not np.vdot(vector, vector) < 1e37 and not np.abs(vector).max() < np.float32(LARGEST_NUMBER):
             raise NonFinite(self.worst_in(vector))
         return vector
+
+    def misfit(self, observation: object) -> Misfit | None:
+        """Numbers are standardised whatever their bounds, but one outside them is often no reading at all."""
+        vector = self(observation)
+        low, high = self._bounds
+        slack = _ROUNDING * np.abs(vector)
+        outside = np.flatnonzero((vector + slack < low) | (vector - slack > high))
+        if not len(outside):
+            return None
+        column = outside[0]
+        return Misfit(
+            f"{self.names()[column]} lies outside observation_space, which gives it {low[column]:g} to "
+            f"{high[column]:g}. It is used as it comes. If it is a placeholder and no true reading, correct the "
+            "simulator. Otherwise widen the space."
+        )
+
+    @functools.cached_property
+    def _bounds(self) -> np.ndarray:
+        """[2, columns]: the lowest and the highest values."""
+        ranges = [leaf.ranges() if isinstance(leaf, Box) else [(0.0, 1.0)] * leaf.width for _, leaf in self.parts]
+        return np.concatenate(ranges).T
 
     def worst_in(self, vector: np.ndarray) -> str:
         """Names a vector's NaN, or else its largest number."""

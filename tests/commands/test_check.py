@@ -1,11 +1,21 @@
+import gymnasium
 import pytest
+import simulators
 from helpers import ROOT
 
 from d4pg.cli import main
+from d4pg.commands.check import check
+from d4pg.runtime.contract import InlineLauncher
 
-pytestmark = pytest.mark.slow
+
+@pytest.fixture
+def briefly(monkeypatch):
+    """A shorter trial, in this process. The test of the worked example has real workers and the whole trial."""
+    monkeypatch.setattr("d4pg.runtime.supervisor.ProcessLauncher", InlineLauncher)
+    monkeypatch.setattr("d4pg.commands.check._TRIAL_STEPS", 500)
 
 
+@pytest.mark.slow
 def test_check_describes_the_worked_example(capsys):
     assert main(["check", f"ENV={ROOT / 'utils' / 'env_wrapper.py'}:Crane"]) == 0
     said = capsys.readouterr().out
@@ -14,11 +24,11 @@ def test_check_describes_the_worked_example(capsys):
     assert "Advice" not in said
 
 
-def test_check_calls_no_live_action_idle(capsys):
+def test_check_calls_no_live_action_idle(capsys, briefly):
     assert main(["check", "ENV=scored:Dispatch"]) == 0 and "no effect" not in capsys.readouterr().out
 
 
-def test_check_says_how_to_mend_what_it_finds(capsys):
+def test_check_says_how_to_mend_what_it_finds(capsys, briefly):
     assert main(["check", "ENV=simulators:Scripted"]) == 0
     said = capsys.readouterr().out
     for words in ("reward never changed", "observation never changed", "MAX_EP_LENGTH", "starting state", "rgb_array"):
@@ -38,6 +48,11 @@ def test_check_says_how_to_mend_what_it_finds(capsys):
         ("Tripping", "ending early can pay"),
     ],
 )
-def test_check_finds_faults_of_design(env, words, capsys):
+def test_check_finds_faults_of_design(env, words, capsys, briefly):
     assert main(["check", f"ENV=simulators:{env}"]) == 0
     assert words in capsys.readouterr().out
+
+
+def test_check_advises_on_observations_outside_their_space(capsys, briefly):
+    check({"ENV": lambda: simulators.Scripted(gymnasium.spaces.Box(300, 320))})
+    assert "Advice: observation[0] lies outside observation_space" in capsys.readouterr().out

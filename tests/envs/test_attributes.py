@@ -8,8 +8,8 @@ import pytest
 from helpers import finish, simulators_of
 
 from d4pg import Refusal
-from d4pg.envs.lockstep import LockstepSimulators
-from d4pg.envs.scenario import Scenario
+from d4pg.envs.simulator import Scenario
+from d4pg.envs.vector import LockstepSimulators
 
 
 class Shop(gymnasium.Env):

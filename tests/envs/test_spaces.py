@@ -181,3 +181,57 @@ def test_a_stack_starts_as_the_first_frame_repeated():
     assert simulator.reset(0)["vector"][1::2].tolist() == [0, 0, 0]
     assert [simulator.step(action).observation["vector"][1::2].tolist() for _ in range(2)] == [[0, 0, 1], [0, 1, 2]]
     assert simulator.reset()["vector"][1::2].tolist() == [2, 2, 2]
+
+
+STACK = np.random.default_rng(0).integers(256, size=(5, 10, 12, 3)).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("given", "frames"),
+    [
+        (STACK, STACK),
+        (STACK.transpose(0, 3, 1, 2), STACK),
+        (STACK[..., 0], STACK[..., :1]),
+        (STACK[..., 0].transpose(1, 2, 0), STACK[..., :1]),
+    ],
+)
+def test_frames_that_a_wrapper_has_stacked_are_one_image(given, frames):
+    space = spaces.Box(0, 255, given.shape, np.uint8)
+    np.testing.assert_array_equal(observed(space, given), np.dstack(list(frames)))
+    small = {"frame_size": 8, "greyscale": True}
+    one_by_one = [observed(spaces.Box(0, 255, frame.shape, np.uint8), frame, **small) for frame in frames]
+    np.testing.assert_array_equal(observed(space, given, **small), np.dstack(one_by_one))
+    assert observed(space, given, stacked_images=False).shape == (given.size,), "as in a policy of an earlier release"
+
+
+@pytest.mark.parametrize(
+    ("high", "dtype", "given"),
+    [(255, np.uint8, PICTURE / 255), (255, np.float32, PICTURE / 64 - 2), (1, np.float32, PICTURE)],
+)
+def test_pixels_on_another_scale_than_their_space_are_refused(high, dtype, given):
+    with pytest.raises(Refusal, match=r"pixels of observation go from.*set observation_space to match"):
+        observed(spaces.Box(0, high, PICTURE.shape, dtype), given)
+
+
+@pytest.mark.parametrize(
+    ("space", "observation", "words"),
+    [
+        (spaces.Dict(a=spaces.Discrete(2), b=spaces.Box(300, 320)), {"a": 1, "b": [0]}, "['b'][0] lies outside"),
+        (spaces.Box(np.float32([0, 0]), np.float32([np.inf, 1])), [9, 2], "observation[1] lies outside"),
+        (spaces.Box(0, 1, PICTURE.shape), PICTURE / 200, "so they are clipped"),
+        (spaces.Box(-np.pi, np.pi, (1,), np.float64), [np.pi], None),
+        (spaces.Box(0, 255, PICTURE.shape, np.uint8), PICTURE * 0.9, None),
+        (spaces.Box(0, 255, PICTURE.shape, np.uint8), PICTURE % 2, None),
+    ],
+)
+def test_an_observation_outside_its_space_is_reported_once(space, observation, words, capsys):
+    simulator = simulator_of(Scripted, observation_space=space, observation=observation)
+    for seed in range(2):
+        simulator.reset(seed)
+    said = capsys.readouterr().err
+    assert said.count(words) == 1 if words else not said
+
+
+def test_the_placeholders_of_a_delay_are_reported_though_they_lie_in_the_space(capsys):
+    simulator_of(lambda: gymnasium.wrappers.DelayObservation(gymnasium.make("Pendulum-v1"), 2)).reset(0)
+    assert "DelayObservation begins each episode with zeros" in capsys.readouterr().err
