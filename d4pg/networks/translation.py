@@ -255,7 +255,7 @@ _OPERATIONS: dict[str, Callable[..., Symbol]] = {
     "Elu": lambda layer, x: graph.elu(x, layer.alpha),
     "Gelu": lambda layer, x: graph.gelu(x, layer.approximate),
     "Softmax": _softmax,
-    "Negative": lambda _, x: x * -1.0,
+    "Negative": lambda _, x: -x,
     "Log": lambda _, x: apply("log", x),
     "Matmul": lambda _, x, matrix: apply("matmul", x, matrix),
     "Square": lambda _, x: x * x,

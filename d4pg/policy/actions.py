@@ -6,7 +6,7 @@ Exports trace `greedy`, `to_numbers`, `from_numbers` and `saturate`, so those ma
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,11 @@ from d4pg.policy.tracking import FineIncremental
 MASKED_LOGIT = np.float32(-1e9)
 _SATURATED = 0.99
 _MASK_KEYS = ("action_mask", "action_masks")
+
+
+def side_by_side(widths: Iterable[int], start: int = 0) -> list[slice]:
+    """The columns of parts of these widths."""
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(widths, initial=start))]
 
 
 class Continuous:
@@ -81,7 +86,7 @@ class Choices:
         self._starts = np.array(space.starts)
         self._options = np.concatenate([np.arange(count) for count in space.counts])  # each one's index in its choice
         self._firsts = np.cumsum(self._counts) - self._counts
-        self.groups = [slice(*ends) for ends in itertools.pairwise([*self._firsts.tolist(), space.width])]
+        self.groups = side_by_side(space.counts)
 
     def bounds(self) -> np.ndarray:
         return np.array([[0] * self.space.width, [1] * self.space.width], np.float32)
@@ -156,13 +161,12 @@ class Actions:
         self.places = [place for place, _ in leaves(space)]
         self.size = sum(leaf.width for _, leaf in leaves(space))
         refuse_too_many_actions(self.size)
-        self.heads: list[tuple[slice, Head]] = []
-        start = 0
-        for (_, leaf), (_, trained_leaf) in zip(leaves(space), leaves(trained_for or space), strict=True):
-            self.heads.append((slice(start, start + leaf.width), _HEADS[type(leaf)](leaf, trained_leaf)))
-            start += leaf.width
-        self.numbers = sum(head.numbers for _, head in self.heads)
-        self.is_continuous = np.concatenate([[type(head) is Continuous] * head.space.width for _, head in self.heads])
+        pairs = zip(leaves(space), leaves(trained_for or space), strict=True)
+        heads: list[Head] = [_HEADS[type(leaf)](leaf, trained) for (_, leaf), (_, trained) in pairs]
+        self.heads = list(zip(side_by_side(head.space.width for head in heads), heads, strict=True))
+        self._heads_of_numbers = list(zip(side_by_side(head.numbers for head in heads), heads, strict=True))
+        self.numbers = sum(head.numbers for head in heads)
+        self.is_continuous = np.concatenate([[type(head) is Continuous] * head.space.width for head in heads])
         self.choices = [
             slice(columns.start + group.start, columns.start + group.stop)
             for columns, head in self.heads
@@ -170,7 +174,7 @@ class Actions:
             for group in head.groups
         ]
         self.is_one_choice = isinstance(space, Discrete) and not space.shape
-        self._lowest, self._highest = np.concatenate([head.bounds() for _, head in self.heads], -1)
+        self._lowest, self._highest = np.concatenate([head.bounds() for head in heads], -1)
         self.map = self._choose_map(preprocessing)
 
     def _choose_map(self, preprocessing: Preprocessing) -> ActionMap:
@@ -220,8 +224,6 @@ class Actions:
 
     def to_numbers(self, applied: np.ndarray) -> np.ndarray:
         """From [batch, size] in half ranges or one-hot to [batch, numbers] in the simulator's units, within bounds."""
-        if len(self.heads) == 1:
-            return self.heads[0][1].to_numbers(applied)
         return self.by_head(lambda head, part: head.to_numbers(part), applied)
 
     def from_numbers(self, numbers: np.ndarray) -> np.ndarray:
@@ -290,10 +292,7 @@ class Actions:
         return (applied * (1.0 - mask)) @ np.ones((self.size, 1), np.float32)
 
     def _split(self, numbers: np.ndarray) -> list[tuple[Head, np.ndarray]]:
-        if len(self.heads) == 1:
-            return [(self.heads[0][1], numbers)]
-        ends = itertools.accumulate(head.numbers for _, head in self.heads)
-        return [(head, numbers[..., end - head.numbers : end]) for (_, head), end in zip(self.heads, ends, strict=True)]
+        return [(head, numbers[..., columns]) for columns, head in self._heads_of_numbers]
 
     def _rate_limit(self, limits: tuple[float, ...]) -> np.ndarray:
         """MAX_ACTION_CHANGE in half ranges, less a few units of float32's rounding so that it is never broken."""

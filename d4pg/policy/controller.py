@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -81,7 +82,7 @@ def difference(trained_with: Json, controller: Callable[..., Any], task: Task) -
 
 def _name(controller: Any) -> str:
     """That of its function or class, also behind `functools.partial` or a bound method."""
-    controller = getattr(controller, "func", controller)
+    controller = controller.func if isinstance(controller, functools.partial) else controller
     owner = getattr(controller, "__self__", controller)
     return getattr(owner, "__name__", type(owner).__name__)
 

@@ -162,7 +162,7 @@ class Graph:
         return self.shapes()[self.outputs[0]][1:]
 
 
-class Symbol:
+class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     """A value while a graph is traced. Its shape is for a batch of one.
 
     It takes arithmetic, `@`, slices of its last axis, the methods below and the functions in `_NUMPY_FUNCTIONS`. So
@@ -191,27 +191,6 @@ class Symbol:
         if stride != 1 or not (lead is Ellipsis or (lead == slice(None) and len(self.shape) == 2)):
             raise TypeError(f"a graph can slice only the last axis, not by {index}")
         return self if stop - start == self.shape[-1] else apply("slice", self, start, stop)
-
-    def __add__(self, other: "Operand") -> "Symbol":
-        return apply("add", self, other)
-
-    def __sub__(self, other: "Operand") -> "Symbol":
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: "Operand") -> "Symbol":
-        return apply("sub", other, self)
-
-    def __mul__(self, other: "Operand") -> "Symbol":
-        return apply("mul", self, other)
-
-    def __truediv__(self, other: "Operand") -> "Symbol":
-        return apply("div", self, other)
-
-    def __matmul__(self, other: "Operand") -> "Symbol":
-        return apply("matmul", self, other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
 
     def argmax(self, axis: Literal[-1], keepdims: Literal[True]) -> "Symbol":
         return apply("argmax", self)
@@ -243,24 +222,16 @@ def join(parts: Sequence[Symbol], axis: int = -1) -> Symbol:
     return functools.reduce(lambda x, y: apply("concat", x, y, axis % len(x.shape)), parts)
 
 
-def _clip(values: Symbol, low: Operand, high: Operand) -> Symbol:
-    return apply("min", apply("max", values, low), high)
-
-
-def _where(flags: Symbol, chosen: Operand, otherwise: Operand) -> Symbol:
-    """`np.where` as arithmetic. It is exact for flags of 0 and 1, and finite values."""
-    return flags * chosen + (1.0 - flags) * otherwise
-
-
 _TRACING = {name: functools.partial(apply, name) for name in NUMPY}
 _NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Symbol]] = {
     **{function: _TRACING[name] for name, function in NUMPY.items() if isinstance(function, np.ufunc)},
-    np.absolute: lambda x: apply("max", x, x * -1.0),
-    np.sinh: lambda x: (apply("exp", x) - apply("exp", x * -1.0)) * 0.5,
+    np.negative: lambda x: x * -1.0,
+    np.absolute: lambda x: np.maximum(x, -x),
+    np.sinh: lambda x: (np.exp(x) - np.exp(-x)) * 0.5,
     np.equal: lambda x, y: apply("relu", 1.0 - np.abs(x - y)),  # of whole numbers
-    np.clip: _clip,
+    np.clip: lambda x, low, high: np.minimum(np.maximum(x, low), high),
     np.concatenate: join,
-    np.where: _where,
+    np.where: lambda flags, x, y: flags * x + (1.0 - flags) * y,  # exact for flags of 0 and 1, and finite values
 }
 
 
@@ -303,7 +274,7 @@ def elu(x: Symbol, alpha: float = 1.0) -> Symbol:
 
 
 def softplus(x: Symbol) -> Symbol:
-    return apply("relu", x) + apply("log", apply("exp", np.abs(x) * -1.0) + 1.0)
+    return apply("relu", x) + apply("log", apply("exp", -np.abs(x)) + 1.0)
 
 
 def gelu(x: Symbol, approximate: bool = False) -> Symbol:
@@ -327,13 +298,13 @@ def _softmax(x: Symbol) -> Symbol:
 
 
 def _hard_sigmoid(x: Symbol) -> Symbol:
-    return _clip(x + 3.0, 0.0, 6.0) / 6.0
+    return np.clip(x + 3.0, 0.0, 6.0) / 6.0
 
 
 ACTIVATIONS: dict[str, Callable[..., Symbol]] = {
     "linear": lambda x: x,
     "relu": lambda x: apply("relu", x),
-    "relu6": lambda x: _clip(x, 0.0, 6.0),
+    "relu6": lambda x: np.clip(x, 0.0, 6.0),
     "leaky_relu": leaky_relu,
     "elu": elu,
     "selu": lambda x: elu(x, _SELU[0]) * _SELU[1],

@@ -62,7 +62,7 @@ class Compiled:
     """An exported header, called as a user's program calls it."""
 
     def __init__(self, *flags):
-        d4pg.export("policy.npz", "c", "law.h")
+        Path("law.h").write_text(to_c.header(ExportedLaw(StoredPolicy.read("policy.npz")), "law"))
         Path("caller.c").write_text(CALLER)
         subprocess.run(["cc", "-std=c99", *flags, "-fPIC", "-c", "caller.c"], check=True)
         subprocess.run(["cc", "-shared", "caller.o", "-lm", "-o", "law.so"], check=True)
@@ -321,10 +321,10 @@ def test_named_tensors_take_over_by_the_formulas_that_the_file_gives(kind, capsy
             assert step or abs(action[0] - min(feed, 100)) <= 3
 
 
-def test_a_policy_with_no_critic_plays_and_exports(monkeypatch):
+def test_a_policy_with_no_critic_plays_and_exports():
     stored = random_policy(task_of(LOOP, **LAWS["tracking"]))
     bare = replace(stored, network=replace(stored.network, critic=None, support=None))
-    monkeypatch.setattr(StoredPolicy, "read", lambda path: bare)
+    bare.write(Path("policy.npz"))
     action = d4pg.load_policy("policy.npz")({"level": 0, "wanted": 1})
     assert action == Policy(stored)({"level": 0, "wanted": 1})
     assert d4pg.export("policy.npz", "onnx", "a.onnx").exists()
@@ -351,6 +351,14 @@ def test_a_dict_is_flattened_in_the_order_of_its_space_also_with_a_camera():
     space = spaces.Dict(camera=spaces.Box(0, 255, (8, 8, 1), np.uint8), speed=spaces.Box(-1, 1, (2,)), seed=0)
     policy, observation = d4pg.load_policy(save(task_of(space))), space.sample()
     assert Compiled().step(*spaces.flatten(space, observation))[1] == pytest.approx(policy(observation)[0], abs=1e-3)
+
+
+def test_a_mask_covers_only_the_choices_of_a_mixed_space():
+    acted = spaces.Tuple([spaces.Box(0, 5, (1,)), spaces.MultiDiscrete([2, 3], start=[1, -1])])
+    policy = d4pg.load_policy(save(task_of(action_space=acted, masked=True)))
+    run, mask = to_onnx.load(d4pg.export("policy.npz", "onnx", "a.onnx")), [0, 1, 1, 0, 0]
+    (action,) = run(observations=np.float32([[1, 0, 0]]), mask=np.float32([mask]))["actions"]
+    assert action == pytest.approx([policy([1, 0, 0], mask)[0].item(), 2, -1], abs=1e-4)
 
 
 def test_whole_numbers_are_rounded():
@@ -385,7 +393,7 @@ def test_an_export_that_differs_is_not_kept_and_nothing_is_overwritten(monkeypat
 )
 def test_the_learners_own_networks_pass_each_formats_comparison(settings):
     Rig(**settings).shake().save()
-    for kind in export.FORMATS:
+    for kind in (*NAMED, "c"):  # an FMU holds the C header
         assert main(["export", "policy.npz", "--format", kind, "--output", f"out/policy.{kind}"]) == 0
 
 

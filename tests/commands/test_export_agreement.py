@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import finish, source_of
-from hypothesis import Phase, example, given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from policies import random_policy
 
@@ -154,9 +154,14 @@ def test_onnx_acts_as_training_does(law, seed):
 @pytest.mark.slow
 @settings(max_examples=4, phases=WITHOUT_SHRINKING)
 @given(laws(), st.integers(0, 1000))
-@example((False, EVERYTHING | RATE_LIMITED_RESIDUAL | {"pid": GAINS}), 0)
-def test_c_and_the_fmu_act_as_training_does(law, seed):
-    assert_alike(law, seed, ["c", "fmu"])
+def test_c_acts_as_training_does(law, seed):
+    assert_alike(law, seed, ["c"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("law", [(True, EVERYTHING), (False, EVERYTHING | RATE_LIMITED_RESIDUAL | {"pid": GAINS})])
+def test_the_fmu_and_the_header_in_it_act_as_training_does(law):
+    assert_alike(law, 0, ["fmu"])
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ from helpers import Rig, quick
 from keras import layers
 
 import d4pg
-from d4pg.commands.export.export import FORMATS
 from d4pg.networks.builder import Builder
 from d4pg.networks.models import walk
 from d4pg.networks.translation import _LAYERS, translate
@@ -115,7 +114,7 @@ def test_every_export_equals_keras(part):
         variable.assign(variable * 0.5 / np.abs(actor.model(inputs)).max())
     policy = d4pg.load_policy(rig.save())
     np.testing.assert_allclose([policy(row) for row in inputs], np.clip(actor.model(inputs), -1, 1), atol=2e-5)
-    for kind in FORMATS:
+    for kind in ("c", "onnx", "keras", "litert", "savedmodel"):  # an FMU holds the C header
         assert d4pg.export("policy.npz", kind, f"exported.{kind}") == Path(f"exported.{kind}")
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import operator
 import random
+import shutil
 import warnings
 import zipfile
 from pathlib import Path
@@ -222,6 +223,12 @@ def test_a_file_with_the_older_digests_opens_and_knows_its_controller_by_name():
         load_correction({"name": "Proportional", "inputs": [[1, 2, 3]], "outputs": [{}]}, Proportional)
 
 
+def test_a_controller_that_answers_no_made_up_input_is_known_by_its_name():
+    pictures = task_of(spaces.Box(0, 255, (8, 8, 1), np.uint8), residual=0.2)
+    assert controller.identify(lambda image: [image.mean()], pictures) == {"name": "<lambda>"}
+    assert controller.identify(lambda x: {0: [1]}[x[0]], task_of(residual=0.2)) == {"name": "<lambda>"}
+
+
 def test_a_retuned_loop_is_noticed_although_a_large_error_saturates_it():
     sensors = {"level": spaces.Box(-np.inf, np.inf, (1,)), "wanted": spaces.Box(300, 400, (1,))}
     others = {"camera": spaces.Box(0, 255, (8, 8, 1), np.uint8), "gear": spaces.Discrete(2, start=1)}
@@ -277,11 +284,16 @@ def test_no_damage_to_a_header_gives_a_traceback(old):
     observation = simulators.Disguised().reset(seed=0)[0] if old else [0.5, 0, 0]
     junk = [None, "x", "", -1, 0, 5, 500_000_000, 10**30, 1.5, float("nan"), True, [], [[]], [10**9] * 2, {}, {"a": 1}]
     places, refused = list(paths_in(header))[1:], 0
+    with zipfile.ZipFile(path) as original, zipfile.ZipFile("arrays.npz", "w") as arrays:  # so that a copy is quick
+        for name in set(original.namelist()) - {"header.npy"}:
+            arrays.writestr(name, original.read(name))
     for _ in range(400):
         damaged, (*parents, key) = copy.deepcopy(header), rng.choice(places)
         functools.reduce(operator.getitem, parents, damaged)[key] = rng.choice(junk)
+        with zipfile.ZipFile(shutil.copy("arrays.npz", "bad.npz"), "a") as file, file.open("header.npy", "w") as entry:
+            np.save(entry, np.frombuffer(json.dumps(damaged).encode(), np.uint8))
         try:
-            d4pg.load_policy(rewritten(path, header=damaged))(observation)
+            d4pg.load_policy("bad.npz")(observation)
         except d4pg.Refusal:
             refused += 1
     assert 200 < refused < 400

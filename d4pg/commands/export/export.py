@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -57,22 +56,11 @@ def export(policy: str | os.PathLike[str], format: str, output: str | os.PathLik
                 write(model, draft)
                 actions = episodes.run_model(model, load(draft))
             usage = [model.description()]
-        agreement = None if actions is None else episodes.agreement(actions)
-        if agreement and not agreement.error <= _TOLERANCE:
-            raise RunFailed(
-                f"The export differs from the policy by {agreement.error:.2g} of the action range, so it was not kept."
-            )
+        report = None if actions is None else episodes.compare(actions)
         draft.replace(path)
     print(f"Wrote {path}.", *usage)
-    _report(kind, law, agreement)
-    return path
-
-
-def _report(kind: str, law: ExportedLaw, agreement: "Agreement | None") -> None:
-    """Prints how the export was checked, and what its user must know before installing it."""
-    if agreement:
-        error, steps = agreement
-        print(f"Loaded back, it agrees with the policy within {error:.1g} of the action range on {steps} steps.")
+    if report:
+        print(report)
     else:
         notice("There is no C compiler here, so the header has not been run and compared with the policy.")
     if constant := [signal.name for signal in law.inputs if signal.trained_low == signal.trained_high]:
@@ -80,6 +68,7 @@ def _report(kind: str, law: ExportedLaw, agreement: "Agreement | None") -> None:
         notice(f"The policy never learnt to respond to these inputs, which were constant in training: {names:.300}")
     if kind == "fmu" and law.task.period is None:
         notice("The simulator gave no dt. Set the FMU's `period`, or it will act at every communication step.")
+    return path
 
 
 def _refuse_unfit(kind: str, path: Path) -> None:
@@ -125,11 +114,6 @@ def backend(kind: str) -> tuple[Callable[[TensorModel, Path], None], Callable[[P
     }[kind]
 
 
-class Agreement(NamedTuple):
-    error: float  # the largest, as a share of the action range
-    steps: int  # that were compared
-
-
 class MadeUpEpisodes:
     """Episodes with inputs like those of training, on which an export's actions are compared with the policy's.
 
@@ -165,8 +149,8 @@ class MadeUpEpisodes:
             actions.append(results["actions"].reshape(_EPISODES, -1))
         return np.stack(actions, 1)
 
-    def agreement(self, actions: np.ndarray) -> Agreement:
-        """Compares an export's actions on `observations`, [episodes, steps, numbers], with the policy's."""
+    def compare(self, actions: np.ndarray) -> str:
+        """Says how near an export's actions on `observations` are to the policy's. Raises RunFailed if they differ."""
         expected = self._policy_actions(np.float32)
         # A law that feeds back its own action can amplify rounding. An episode counts until that shows in the policy.
         rounding = self._errors(self._policy_actions(np.float64), expected).max(-1)
@@ -177,7 +161,12 @@ class MadeUpEpisodes:
         if has_tie.sum() <= _MOST_TIES:
             errors = errors[~has_tie]
             compared = compared[~has_tie]
-        return Agreement(float(errors.max()), int(compared.sum()))
+        if not (error := errors.max()) <= _TOLERANCE:
+            raise RunFailed(
+                f"The export differs from the policy by {error:.2g} of the action range, so it was not kept."
+            )
+        steps = compared.sum()
+        return f"Loaded back, it agrees with the policy within {error:.1g} of the action range on {steps} steps."
 
     def _errors(self, actions: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """Absolute errors as shares of the action range, less the spacing of float32 at the expected value."""

@@ -1,6 +1,5 @@
 """A policy's control law as exports hold it: its signals, what its user is told, and its graphs."""
 
-import itertools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from d4pg.policy.actions import Continuous
+from d4pg.policy.actions import Continuous, side_by_side
 from d4pg.policy.deployed import action_names, needs_controller, trained_ranges
 from d4pg.policy.graph import Graph, Shape, Symbol, apply, flatten, join, trace
 from d4pg.policy.law import PolicyStep
@@ -20,7 +19,6 @@ _LARGEST_SQUARE = np.array(1e38, np.float32)  # an input is bad from 1e19 on, as
 _NO_SHARE = np.array(1e-12, np.float32)  # of the inputs: less than one, however many there are
 _MEMORY_SCALE = 1e-18  # brings what the law remembers of the largest good input far under that square
 _NO_CHOICE = -(2.0**31)  # stands for NaN where the actions are integers
-_MOST_FORMULAS = 8  # that a description gives for taking over
 
 T = TypeVar("T")
 Runner = Callable[..., dict[str, np.ndarray]]  # a loaded export: from arrays by name to arrays by name
@@ -75,8 +73,7 @@ class ExportedLaw:
         self._add_sensors(trained_ranges(stored))
         if self.task.masked:
             counts = [choice.stop - choice.start for choice in self.task.actions.choices]
-            ends = itertools.accumulate(counts, initial=len(self.inputs))
-            self.masks = [slice(*pair) for pair in itertools.pairwise(ends)]
+            self.masks = side_by_side(counts, len(self.inputs))
             self._add("mask", [Signal(f"mask_{index}", 0, 1) for index in range(sum(counts))])
         if self.takes_controller_action:
             self._add("controller_action", [each._replace(name=f"controller_{each.name}") for each in self.outputs])
@@ -138,7 +135,9 @@ class ExportedLaw:
         if self.takes_controller_action:
             inputs["suggestion"] = actions.saturate(actions.from_numbers(inputs.pop("controller_action")))
         if self.task.masked:
-            inputs["mask"] = self._whole_mask(np.minimum(np.abs(given["mask"]), 1.0))
+            inputs["mask"] = np.minimum(np.abs(given["mask"]), 1.0)
+            if actions.is_continuous.any():  # for which an export takes no flags
+                inputs["mask"] = inputs["mask"] @ np.eye(actions.size)[~actions.is_continuous] + actions.is_continuous
         state = law(inputs, state)
         return self._output(state["position"]), state
 
@@ -146,18 +145,6 @@ class ExportedLaw:
         if self.gives_correction:
             return self.task.actions.by_head(lambda head, part: part * head.half_range, position)
         return self.task.actions.to_numbers(position)
-
-    def _whole_mask(self, flags: Any) -> Symbol:
-        """Adds a 1 for each continuous action, for which an export takes no flag."""
-        parts = []
-        start = 0
-        for _, head in self.task.actions.heads:
-            if isinstance(head, Continuous):
-                parts.append(flags[..., :1] * np.zeros(head.space.width, np.float32) + 1.0)
-            else:
-                parts.append(flags[..., start : start + head.space.width])
-                start += head.space.width
-        return join(parts)
 
     def _action_signals(self) -> list[Signal]:
         share = self.task.actions.residual if self.gives_correction else None
@@ -261,21 +248,15 @@ class TensorModel:
         return [action, _pack(state, self._state)] if self._state else [action]
 
     def _taking_over(self) -> str:
-        actions = self._law.task.actions
-        names = iter(self._law.outputs)
+        rule = "To take over from where the actuators stand, start with their positions at the head of memory"
+        if self._law.task.actions.choices:
+            return f"{rule}: one-hot for a choice, and else from -1 to 1 over the range."
         formulas = []
-        for columns, head in actions.heads:
-            for index, signal in enumerate(itertools.islice(names, head.numbers)):
-                if isinstance(head, Continuous) and head.half_range[index]:
-                    middle = head.middle[index]
-                    offset = f"({signal.name} {'+' if middle < 0 else '-'} {abs(middle):.9g})"
-                    formulas.append(f"memory[{columns.start + index}] = {offset} / {head.half_range[index]:.9g}")
-        form = "from -1 to 1 over its range" + ", or one-hot for a choice" * bool(actions.choices)
-        examples = f": {', '.join(formulas[:_MOST_FORMULAS])}" if formulas else ""
-        return (
-            "To take over from where the actuators stand, start with their positions at the head of memory, each "
-            f"{form}{examples}."
-        )
+        for index, (name, low, high, _, _) in enumerate(self._law.outputs):
+            if low < high:
+                offset = f"{name} {'+' if low + high < 0 else '-'} {abs(low + high) / 2:.7g}"
+                formulas.append(f"memory[{index}] = ({offset}) / {(high - low) / 2:.7g}")
+        return f"{rule}, each from -1 to 1 over its range: {', '.join(formulas)}."
 
 
 def _squares(inputs: Values, weights: list[Symbol]) -> list[Symbol]:
@@ -291,11 +272,8 @@ def _size(shapes: Mapping[str, Shape]) -> int:
 
 
 def _unpack(flat: Any, shapes: Mapping[T, Shape]) -> dict[T, Any]:
-    ends = itertools.pairwise(itertools.accumulate(map(math.prod, shapes.values()), initial=0))
-    return {
-        name: apply("reshape", flat[..., start:stop], *shape)
-        for (name, shape), (start, stop) in zip(shapes.items(), ends, strict=True)
-    }
+    places = zip(shapes, side_by_side(map(math.prod, shapes.values())), strict=True)
+    return {name: apply("reshape", flat[..., columns], *shapes[name]) for name, columns in places}
 
 
 def _pack(values: Values, shapes: Mapping[str, Shape]) -> Symbol:
