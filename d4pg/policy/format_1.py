@@ -30,7 +30,8 @@ def images(space: Json) -> bool | None:
     """The IMAGES that sees a space as format 1 did: no image within a Dict, and small planes of floats as images."""
     if space["kind"] != "Box":
         return False if "parts" in space else None
-    shape, floats = space["shape"], np.dtype(str(space["dtype"])).kind == "f"
+    shape = space["shape"]
+    floats = np.dtype(str(space["dtype"])).kind == "f"
     plane = len(shape) == 2 and min(shape) >= 8 and max(shape) <= 2 * min(shape)
     return True if floats and plane and space["range"] in ([0, 1], [0, 255]) else None
 
@@ -89,7 +90,8 @@ def architecture(archive: Archive) -> Json:
 
 def _stack(archive: Archive, name: str, inputs: dict[str, Shape]) -> Graph:
     """The graph of one list of layers, each stored as its kind and its number of arrays."""
-    weights, steps = [], []
+    weights = []
+    steps = []
     for position, (kind, count) in enumerate(archive.header["network"][name]):
         arrays = [archive[f"{name}/{position}/{index}"] for index in range(count)]
         steps.append((kind, whole_numbers([arrays.pop().item()], 1)[0] if kind == "conv" else 0))
@@ -98,7 +100,8 @@ def _stack(archive: Archive, name: str, inputs: dict[str, Shape]) -> Graph:
         weights += arrays
 
     def forward(named: dict[str, Symbol], symbols: list[Symbol]) -> list[Symbol]:
-        (x,), remaining = named.values(), iter(symbols)
+        (x,) = named.values()
+        remaining = iter(symbols)
         for kind, stride in steps:
             x = _layer(kind, x, remaining, stride)
         return [x]

@@ -152,6 +152,14 @@ def test_onnx_recovers_from_a_huge_reading_but_not_from_a_memory_that_is_not_fin
     assert np.isnan(run(observations=np.float32([[1, 1]]), memory=memory * np.nan)["actions"]).all()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_c_and_load_policy_call_the_same_readings_bad():
+    policy, law = d4pg.load_policy(save()), Compiled()
+    for reading, is_bad in zip(READINGS, ARE_BAD, strict=True):
+        policy(reading)
+        assert policy.bad_input == law.step(*reading)[0] == is_bad
+
+
 def test_c_writes_nothing_until_it_has_an_action_and_an_empty_mask_is_a_bad_input():
     save(task_of(spaces.Box(-1, 1, (1,)), spaces.Discrete(3), masked=True))
     law = Compiled()

@@ -101,7 +101,8 @@ def _model_description(law: ExportedLaw, reals: list[_Real], names: _Names, name
         SubElement(root, "DefaultExperiment", startTime="0", stepSize=repr(law.task.period))
     _add_variables(SubElement(root, "ModelVariables"), reals, names)
     structure = SubElement(root, "ModelStructure")
-    outputs, initial_unknowns = SubElement(structure, "Outputs"), SubElement(structure, "InitialUnknowns")
+    outputs = SubElement(structure, "Outputs")
+    initial_unknowns = SubElement(structure, "InitialUnknowns")
     for index, real in enumerate(reals, 1):
         if real.causality == "output":
             SubElement(outputs, "Unknown", index=str(index), dependencies="")  # it changes only in a step
@@ -122,7 +123,8 @@ def _add_variables(variables: Element, reals: list[_Real], names: _Names) -> Non
         numbers = {"min": signal.low, "max": signal.high} | ({} if causality == "output" else {"start": start})
         finite = {key: repr(float(number)) for key, number in numbers.items() if math.isfinite(number)}
         add(name, reference, causality, about, "Real", finite)
-    take_over, bad_input = names.claim("take_over", "parameter"), names.claim("bad_input", "local")
+    take_over = names.claim("take_over", "parameter")
+    bad_input = names.claim("bad_input", "local")
     add(take_over, 0, "parameter", "Start from the initial_ parameters", "Boolean", {"start": "false"})
     add(bad_input, 1, "local", "The last sample had a bad input, so the outputs are held", "Boolean", {})
 
