@@ -384,13 +384,14 @@ def _breaks_in_time(steps: _Steps, first: np.ndarray, period: float | None) -> n
 def _seconds(steps: _Steps) -> pd.Series:
     """The time column, with NaN for a cell that cannot be read. It holds numbers, durations, or dates and times."""
     cells = steps.text["time"]
-    numbers = _smoothest([pd.Series(_numbers_in(cells, mark)) for mark in ".,"])
-    if numbers.count() > len(cells) / 2:
-        return numbers * steps.time_unit
+    sample = cells[:: 1 + len(cells) // 1000]  # it shows the form, more quickly than all would
+    if max(np.isfinite(_numbers_in(sample, mark)).mean() for mark in ".,") > 0.5:
+        return _smoothest([pd.Series(_numbers_in(cells, mark)) for mark in ".,"]) * steps.time_unit
     text = pd.Series(cells, dtype=object).str.replace(r"(:\d\d),", r"\1.", regex=True)
-    undated = text.str.match(r"\d+:\d\d").mean() > 0.5
+    undated = np.mean([bool(re.match(r"\d+:\d\d", cell)) for cell in sample]) > 0.5
     cycle = 86400  # seconds, after which times with no date begin again
-    if text.str.fullmatch(r"\d+:\d\d\.\d+|(2[5-9]|[3-5]\d):\d\d").any():  # minutes and seconds, as Excel writes them
+    # Minutes and seconds, as Excel writes them, show by a fraction or by a number that is no hour.
+    if undated and text.str.fullmatch(r"\d+:\d\d\.\d+|(2[5-9]|[3-5]\d):\d\d").any():
         text, cycle = "00:" + text, 3600
     elif undated and "date" in steps.text:
         text, undated = steps.text["date"] + " " + text, False
