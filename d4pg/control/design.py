@@ -1,4 +1,4 @@
-"""Tuning PID loops on a linear model that is made of a simulator's step responses.
+"""Pairing and tuning PID loops on a linear model that is made of a simulator's step responses.
 
 A *tuning* is an array [4, loops] of logarithms: of the gain's size in half ranges per unit of the signal, of the
 integral and the derivative time in steps, and of the ratio of the derivative time to its filter's. A PI has only
@@ -12,10 +12,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
+import scipy  # which loads its optimisers on their first use, so only in the worker
 
-from d4pg.control.pi import PidLaw
+from d4pg.policy.tracking import Pid
 
+_SMALLEST_GAIN = 1e-6  # in set-point ranges for each half range of the actuator
+_SMALLEST_HELP = 0.05  # a spare actuator's gain, as a share of the gain of the loop that it would join
 # The bound on each loop's sensitivity and its complement. It gives a gain margin of 2.25 and a phase margin of 32°.
 MOST_SENSITIVITY = 1.8
 # A tuning's cost is its error times this power of its travel, so twice the travel must save 7% of the error.
@@ -30,10 +32,53 @@ _MOST_TRIALS = 60
 _MOST_PRODUCTS = 2e10  # for one search, which bounds its time with many loops or long episodes
 
 
-def gain_table(tunings: np.ndarray) -> np.ndarray:
-    """From tunings [..., 2 or 4, loops] to what PidLaw takes: [4, ..., loops]."""
+class Pairing(NamedTuple):
+    signals: np.ndarray  # [loops] among the tracked signals
+    directions: np.ndarray  # [loops, actuators] 1 or -1: the way to move it to raise the signal; 0 if not in the loop
+
+
+def pairings(responses: np.ndarray) -> list[Pairing]:
+    """One actuator for each loop and then, if some are left over, the same with those joined in.
+
+    `responses` are [steps + 1, signals, actuators], over each signal's scale. Their second half stands for the steady
+    gain, which serves for an integrating plant too. The list is empty if no actuator moves a signal.
+    """
+    gains = responses[len(responses) // 2 :].mean(0)
+    gains = np.where(np.abs(gains) > _SMALLEST_GAIN, gains, 0)
+    if not gains.any():
+        return []
+    single = _by_relative_gain(gains)
+    joined = _with_spare_actuators(single, gains[single.signals])
+    return [single] if np.array_equal(single.directions, joined.directions) else [single, joined]
+
+
+def _by_relative_gain(gains: np.ndarray) -> Pairing:
+    """Pairs where the relative gain (Bristol's) is nearest to 1."""
+    relative = gains * np.linalg.pinv(gains).T
+    # A loop on a negative relative gain changes its sign when the others close, so that is the last choice.
+    costs = np.where(relative > 0, np.abs(np.log(np.maximum(relative, 1e-9))), 1e2) + 1e4 * (gains == 0)
+    signals, actuators = scipy.optimize.linear_sum_assignment(costs)
+    directions = np.sign(gains[signals]) * np.eye(gains.shape[1])[actuators]
+    is_moved = directions.any(1)
+    return Pairing(signals[is_moved], directions[is_moved])
+
+
+def _with_spare_actuators(single: Pairing, gains: np.ndarray) -> Pairing:
+    """Each joins the loop whose signal it moves most, as a cooler joins a heater. `gains` are [loops, actuators]."""
+    directions = single.directions.copy()
+    shares = np.abs(gains) / (gains * directions).sum(1, keepdims=True)
+    for actuator in np.flatnonzero(~directions.any(0)):
+        loop = np.argmax(shares[:, actuator])
+        if shares[loop, actuator] >= _SMALLEST_HELP:
+            directions[loop, actuator] = np.sign(gains[loop, actuator])
+    return Pairing(single.signals, directions)
+
+
+def gain_table(tunings: np.ndarray, stride: int = 1) -> np.ndarray:
+    """From tunings [..., 2 or 4, loops] to a Pid's gains [4, ..., loops], if it acts `stride` times in a step."""
     gain, integral_time, *rest = np.exp(np.moveaxis(tunings, -2, 0))
     derivative_time, filter_ratio = rest or (np.zeros_like(gain), 1.0)
+    integral_time, derivative_time = stride * integral_time, stride * derivative_time
     filter_time = derivative_time / filter_ratio
     return np.array([gain, gain / integral_time, gain * derivative_time, filter_time / (filter_time + 1)])
 
@@ -97,9 +142,10 @@ class LinearLoops:
         # Latest first, so that its tail times the moves so far is the convolution.
         kernel = self.responses[:0:-1].transpose(0, 2, 1).reshape(-1, loops)
         measurements[0] = held[0]
-        law = PidLaw(gains, position, held[0])
+        pid = Pid(gains)
+        state = pid.start(position, held[0])
         for step in range(self.steps):
-            action = law(measurements[step], set_points[step])
+            action, state = pid.step(measurements[step], set_points[step], state)
             moves[step], position = (action - position).reshape(-1, loops).T, action
             past = moves[: step + 1].reshape((step + 1) * loops, -1)
             measurements[step + 1] = held[step + 1] + (past.T @ kernel[-len(past) :]).reshape(shape)
@@ -184,7 +230,7 @@ def _search(model: LinearLoops, start: np.ndarray) -> np.ndarray:
     times = np.log([_SHORTEST_TIME, model.steps])
     bounds = [(gain - 3, gain + 3) for gain in start[0]] + [times] * (2 * loops) + [np.log(_FILTER_RATIOS)] * loops
     with contextlib.suppress(StopIteration):
-        optimize.minimize(
+        scipy.optimize.minimize(
             lambda point: values_and_slopes(tuple(point))[0][0],
             start.ravel(),
             jac=lambda point: values_and_slopes(tuple(point))[1][0].copy(),

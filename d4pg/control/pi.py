@@ -1,39 +1,14 @@
 """PI loops, with a derivative where one was tuned, as a controller for a simulator."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from d4pg.files import Json
-from d4pg.policy.preprocessing import PidGains, anti_windup_gain
 from d4pg.policy.signals import action_names
 from d4pg.policy.task import Task
-
-
-class PidLaw:
-    """The equations of `PidGains`, on arrays of any shape that broadcast, so that many tunings can run at once.
-
-    Args:
-        gains: Proportional, integral, derivative and smoothing, along the first axis.
-        position: Where each loop's actuator stands, in half ranges.
-        measurement: Each loop's first measurement.
-    """
-
-    def __init__(self, gains: np.ndarray, position: np.ndarray, measurement: np.ndarray) -> None:
-        self._proportional, self._integral, self._derivative, self._smoothing = gains
-        self._anti_windup = anti_windup_gain(self._proportional, self._integral)
-        self._reset, self._rate, self._last_measurement = position, np.zeros(()), measurement
-
-    def __call__(self, measurement: np.ndarray, set_point: np.ndarray) -> np.ndarray:
-        """Each loop's action, in half ranges."""
-        error, change = set_point - measurement, measurement - self._last_measurement
-        self._rate, self._last_measurement = change + self._smoothing * (self._rate - change), measurement
-        reset = self._reset + self._integral * error
-        wanted = self._proportional * error + reset - self._derivative * self._rate
-        action = np.minimum(np.maximum(wanted, -1.0), 1.0)
-        self._reset = reset + self._anti_windup * (action - wanted)
-        return action
+from d4pg.policy.tracking import Pid, PidGains
 
 
 @dataclass
@@ -44,38 +19,37 @@ class PiController:
     gains: PidGains
     travel: float = 0.0  # its mean change of action per step, in half ranges, on the episodes of its tuning
     hold: int = 1  # the simulator steps for which each action lasts
+    sensitivity: float | None = None  # its highest peak, on the model of the tuning
+    warnings: list[str] = field(default_factory=list)  # where the tuning fell short
 
     def __post_init__(self) -> None:
         tracked = [self.task.tracked[index] for index in self.gains.signals]
         self._measurements = np.array([signal.measurement for signal in tracked], int)
         self._set_points = np.array([signal.set_point for signal in tracked], int)
         self._actuators = np.array(self.gains.actuators, int)
+        self._pid = Pid(self.gains.table())
         self.reset()
 
     def reset(self, action: object = None) -> None:
         """Starts from where the actuators stand, or else from the middle of their ranges."""
         actions = self.task.actions
         self.position = actions.position_from(actions.position_in({"action": action})[None])[0].astype(float)
-        self._law: PidLaw | None = None
         self._steps = 0
 
     def __call__(self, observation: object) -> Any:
         if self._steps % self.hold == 0:
-            self.respond_to(self.task.observer.vectors["vector"](observation))
+            vector = self.task.observer.vectors["vector"](observation).astype(float)
+            measured, set_points = vector[self._measurements], vector[self._set_points]
+            if not self._steps:
+                self._state = self._pid.start(self.position[self._actuators], measured)
+            self.position[self._actuators], self._state = self._pid.step(measured, set_points, self._state)
         self._steps += 1
         return self.task.actions.to_simulator(self.position[None])[0]
 
-    def respond_to(self, vector: np.ndarray) -> None:
-        """Moves `position`, which is in half ranges, for one flattened observation."""
-        measurement, gains = vector[self._measurements].astype(float), self.gains
-        if self._law is None:
-            table = np.array([gains.proportional, gains.integral, gains.derivative, gains.smoothing])
-            self._law = PidLaw(table, self.position[self._actuators], measurement)
-        self.position[self._actuators] = self._law(measurement, vector[self._set_points])
-
     def __str__(self) -> str:
-        """A line for each loop, in the standard form and the plant's units."""
-        task, gains, lines = self.task, self.gains, []
+        """A line for each loop, in the standard form and the plant's units, and then the robustness that it has."""
+        task, gains = self.task, self.gains
+        lines = []
         top, middle = task.actions.to_numbers(np.array([[1.0], [0.0]]).repeat(task.actions.size, 1))
         step, unit = (self.hold * task.period, "s") if task.period else (self.hold, "steps")
         for loop, (signal, actuator) in enumerate(zip(gains.signals, gains.actuators, strict=True)):
@@ -90,7 +64,9 @@ class PiController:
             lines.append(line)
         unpaired = [signal.name for index, signal in enumerate(task.tracked) if index not in gains.signals]
         lines += [f"No loop for {name}: no actuator is left that moves it" for name in unpaired]
-        return "\n".join(lines)
+        if self.sensitivity:
+            lines.append(f"Peak sensitivity {self.sensitivity:.2f}, on the linear model of the step tests")
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
     def to_json(self) -> Json:
         return {"gains": self.gains.to_json(), "travel": self.travel, "hold": self.hold}

@@ -7,15 +7,18 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 import d4pg
-from d4pg.acting.episodes import finish
-from d4pg.control.pi import PiController, PidLaw
-from d4pg.control.tuning import tune
+from d4pg.control import tuning
+from d4pg.control.pi import PiController
 from d4pg.envs.adapter import AnyEnv
-from d4pg.policy.preprocessing import PidGains, Preprocessing
+from d4pg.policy.preprocessing import Preprocessing
+from d4pg.policy.spaces import describe
 from d4pg.policy.task import Task
+from d4pg.policy.tracking import PidGains
 from utils.benchmarks.loop_measures import score, tuned
 from utils.benchmarks.loop_plants import LOOPS
 from utils.benchmarks.loop_rules import PROCESSES, beside_simc
+
+HEATER = control.tf([1], [900, 75, 1])
 
 
 class Crossed(gymnasium.Env):
@@ -91,11 +94,6 @@ PLAIN = {
 }
 
 
-def tuned_on(simulator, **preprocessing):
-    env = AnyEnv(simulator)
-    return finish(tune(env, Task(env.observation_space, env.action_space, Preprocessing(**preprocessing))))
-
-
 def last_reward(simulator, controller):
     observation, _ = simulator.reset(seed=1)
     controller.reset()
@@ -105,7 +103,17 @@ def last_reward(simulator, controller):
 
 
 def test_the_law_by_hand():
-    law = PidLaw(np.array([0.3, 0.1, 0.2, 0.5]), position=0.1, measurement=0.0)
+    task = Task(
+        describe(Box(-9, 9, (2,)), acting=False),
+        describe(Box(-1, 1, (1,)), acting=True),
+        Preprocessing(tracking=((0, 1),)),
+    )
+    pi = PiController(task, PidGains((0,), (0,), (0.3,), (0.1,), (0.2,), (0.5,)))
+    pi.reset(action=[0.1])
+
+    def law(measurement, set_point):
+        return pi(np.array([measurement, set_point])).item()
+
     assert law(0.0, 1.0) == pytest.approx(0.3 + 0.2)
     assert law(0.5, 1.0) == pytest.approx(0.15 + 0.25 - 0.2 * 0.25)
     for _ in range(500):
@@ -119,16 +127,37 @@ def test_pi_is_no_worse_than_the_simc_rule(name):
     assert error_over_its_pi <= 1
 
 
-@pytest.mark.slow
+def peak_sensitivity(pi, process, period, delay, half_range):
+    """Of the sensitivity and its complement, by python-control. `delay` is in periods."""
+    proportional, integral, derivative, smoothing = pi.gains.table()[:, 0]
+    z = np.exp(1j * np.geomspace(1e-5, np.pi, 5000))
+    law = proportional + integral * z / (z - 1) + derivative * (1 - smoothing) * (z - 1) / (z - smoothing)
+    open_loop = half_range * law * control.c2d(process, period)(z) / z**delay
+    return (np.maximum(np.abs(open_loop), 1) / np.abs(1 + open_loop)).max()
+
+
 def test_the_tuning_keeps_its_margins_by_python_control_and_is_repeatable():
-    pi, z = tuned(LOOPS["heater"]()), control.tf([1, 0], [1], 4)
-    gains = pi.gains
-    assert gains == tuned(LOOPS["heater"]()).gains
-    rate = (1 - gains.smoothing[0]) * (z - 1) / (z - gains.smoothing[0])
-    law = gains.proportional[0] + gains.integral[0] * z / (z - 1) + gains.derivative[0] * rate
-    open_loop = 50 * law * control.c2d(control.tf([1], [900, 75, 1]), 4) / z**5
-    peak = np.abs(1 / (1 + open_loop(np.exp(1j * np.linspace(1e-3, np.pi, 2000))))).max()
-    assert 1.7 < peak < 1.82
+    pi = tuned(LOOPS["heater"]())
+    assert pi.gains == tuned(LOOPS["heater"]()).gains and not pi.warnings
+    peak = peak_sensitivity(pi, HEATER, 4, 5, 50)
+    assert 1.7 < peak < 1.82 and pi.sensitivity == pytest.approx(peak, rel=0.02)
+    assert f"Peak sensitivity {pi.sensitivity:.2f}" in str(pi)
+
+
+@pytest.mark.slow
+def test_a_quickly_sampled_loop_is_tuned_as_a_slowly_sampled_one_is(monkeypatch):
+    monkeypatch.setattr(tuning, "_MODEL_STEPS", 150)  # so that a period of 0.8 s is too quick for one model
+    pi = tuned(LOOPS["heater"](period=0.8))
+    gain, integral_time = 50 * pi.gains.proportional[0], 0.8 * pi.gains.proportional[0] / pi.gains.integral[0]
+    assert (gain, integral_time) == pytest.approx((1.75, 88), rel=0.15) and not pi.warnings
+    assert peak_sensitivity(pi, HEATER, 0.8, 25, 50) < 1.82
+
+
+@pytest.mark.slow
+def test_a_long_episode_of_a_quick_plant_is_tuned_where_something_happens(monkeypatch):
+    monkeypatch.setattr(tuning, "_MODEL_STEPS", 60)
+    pi = tuned(LOOPS["heater"](duration=4000))
+    assert 1.2 < 50 * pi.gains.proportional[0] < 2 and "tuned on only 120 steps" in str(pi)
 
 
 def test_a_derivative_is_left_out_where_it_does_not_pay():
@@ -136,7 +165,7 @@ def test_a_derivative_is_left_out_where_it_does_not_pay():
 
 
 def test_vector_signals_are_paired_with_the_actuators_that_move_them():
-    pi = tuned_on(Crossed(), tracking=(("pv", "sp"),))
+    pi = tuned(Crossed(), tracking=(("pv", "sp"),))
     assert (pi.gains.signals, pi.gains.actuators) == ((0, 1), (1, 0))
     assert np.sign(pi.gains.proportional).tolist() == [-1, 1]
     assert last_reward(Crossed(), pi) > -1e-3
@@ -145,26 +174,29 @@ def test_vector_signals_are_paired_with_the_actuators_that_move_them():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PLAIN)
 def test_a_simulator_that_is_no_loop_is_brought_to_its_set_point(name):
-    assert last_reward(PLAIN[name], tuned_on(PLAIN[name], tracking=((0, 1),))) > -0.01
+    assert last_reward(PLAIN[name], tuned(PLAIN[name], tracking=((0, 1),))) > -0.01
 
 
 def test_a_signal_that_no_actuator_moves_is_named():
     half_deaf = Crossed()
     half_deaf.gains = np.array([[0, 0, 0], [2.0, 0, 0]])
-    first, second = str(tuned_on(half_deaf, tracking=(("pv", "sp"),))).splitlines()
+    first, second, _ = str(tuned(half_deaf, tracking=(("pv", "sp"),))).splitlines()
     assert "pv_1 to action_0" in first and second.startswith("No loop for pv_0")
 
 
 @pytest.mark.slow
 def test_an_unstable_plant_that_trips_and_ignores_seeds_is_held():
-    assert last_reward(Balance(), tuned_on(Balance(), tracking=((0, 1),))) > -0.02
+    assert last_reward(Balance(), tuned(Balance(), tracking=((0, 1),))) > -0.02
 
 
 @pytest.mark.slow
-def test_an_unstable_loop_is_held():
+def test_an_unstable_loop_is_held_with_a_warning_of_its_thin_margins():
     model = control.tf([1], [10, -1], inputs="u", outputs="y")
     loop = d4pg.Loop(model, 1, 240, {"u": (-5, 5)}, {"y": (-1, 1)}, {"u": (-0.3, 0.3)}, {"u": 2}, {"y": 0.01})
-    assert score(loop, tuned(loop), range(3)).error < 0.15
+    pi = tuned(loop)
+    assert score(loop, pi, range(3)).error < 0.15
+    assert pi.sensitivity == pytest.approx(peak_sensitivity(pi, model, 1, 2, 5), rel=0.1)
+    assert "Warning: The peak sensitivity of pi is" in str(pi)
 
 
 def test_the_gains_are_printed_in_the_plants_units_and_survive_json():
@@ -183,6 +215,6 @@ def test_what_no_pi_can_control_is_refused():
     deaf.gains, switched.action_space = np.zeros((2, 3)), Discrete(2)
     for simulator, message in ((deaf, "no actuator moves"), (switched, "continuous actions")):
         with pytest.raises(d4pg.Refusal, match=message):
-            tuned_on(simulator, tracking=(("pv", "sp"),))
+            tuned(simulator, tracking=(("pv", "sp"),))
     with pytest.raises(d4pg.Refusal, match="Set TRACKING"):
-        tuned_on(Crossed())
+        tuned(Crossed())

@@ -10,10 +10,10 @@ import d4pg
 from d4pg.acting.episodes import finish
 from d4pg.control.pi import PiController
 from d4pg.control.plants.loop import Conditions
-from d4pg.control.tuning import tune
+from d4pg.control.tuning import Tuner
 from d4pg.envs.adapter import AnyEnv
+from d4pg.envs.simulator import Simulators
 from d4pg.policy.preprocessing import Preprocessing
-from d4pg.policy.task import Task
 
 _SETTLING_EPISODES = 3  # how long the offset has to vanish, in lengths of an episode
 
@@ -24,11 +24,9 @@ class Score(NamedTuple):
     broke_limit: float  # the share of episodes
 
 
-def tuned(loop: d4pg.Loop) -> PiController:
-    """The controller "pi" for a loop."""
-    env, preprocessing = AnyEnv(loop), Preprocessing(tracking=tuple(loop.tracking.items()))
-    task = Task(env.observation_space, env.action_space, preprocessing, step_seconds=loop.dt)
-    return finish(tune(env, task))
+def tuned(simulator: Any, **preprocessing: Any) -> PiController:
+    """The controller "pi" for a Loop, or for another simulator with its `tracking`."""
+    return finish(Tuner(Simulators(lambda *_: AnyEnv(simulator), Preprocessing(**preprocessing))).tune())
 
 
 def score(loop: d4pg.Loop, controller: Any, seeds: Iterable[int], gain: float = 1.0, dead_time: int = 0) -> Score:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from d4pg.control.pi import PiController
-from d4pg.policy.preprocessing import PidGains
+from d4pg.policy.tracking import PidGains
 from utils.benchmarks.loop_measures import score, tuned
 from utils.benchmarks.loop_plants import LOOPS
 
