@@ -4,19 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from d4pg.config import fields
 from d4pg.config.settings import Settings
 from d4pg.policy.spaces import whole_numbers
 from d4pg.policy.tracking import PidGains
 
 _MOST_POLES = 16  # training gives 6, and a damaged file must not ask for all the machine's memory
-
-
-def anti_windup_gain(proportional: np.ndarray, integral: np.ndarray) -> np.ndarray:
-    """Back-calculation with the integral time as its time constant: in saturation, `reset` tends to the bound."""
-    return np.abs(integral) / np.maximum(np.abs(proportional) + np.abs(integral), 1e-300)
 
 
 @dataclass(frozen=True)
