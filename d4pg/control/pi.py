@@ -19,8 +19,9 @@ class PiController:
     gains: PidGains
     travel: float = 0.0  # its mean change of action per step, in half ranges, on the episodes of its tuning
     hold: int = 1  # the simulator steps for which each action lasts
-    sensitivity: float | None = None  # its highest peak, on the model of the tuning
-    warnings: list[str] = field(default_factory=list)  # where the tuning fell short
+    # What its tuning reached, which is only printed: the highest peak of sensitivity, and where it fell short.
+    sensitivity: float | None = field(default=None, compare=False)
+    warnings: list[str] = field(default_factory=list, compare=False)
 
     def __post_init__(self) -> None:
         tracked = [self.task.tracked[index] for index in self.gains.signals]

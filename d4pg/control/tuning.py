@@ -91,6 +91,8 @@ class _StepTest(PiController):
 
 
 class Tuner:
+    """Its steps are those of the controller. Its model takes one step for every `stride` of them."""
+
     def __init__(self, simulators: Simulators, seed: int = 0) -> None:
         task = self._task = simulators.task
         if not task.tracked:
@@ -105,7 +107,7 @@ class Tuner:
         # Under RESIDUAL the loops are part of the policy, which acts once in every ACTION_REPEAT steps.
         self._hold = self._repeat if task.preprocessing.residual is not None else 1
         limits = [simulators.envs[0].limit, simulators.limit and simulators.limit * self._repeat]
-        self._episode_steps = min(limit for limit in limits if limit) // self._hold
+        self._episode_steps = min(filter(None, limits)) // self._hold
         self._played_steps = min(self._episode_steps, _LONGEST_EPISODE // self._hold)
 
     def tune(self) -> Progress[PiController]:
@@ -129,10 +131,15 @@ class Tuner:
 
     def _record(self, seed: int, controller: PiController) -> Progress[_Recording]:
         simulators, tracked = self._simulators, self._task.tracked
-        actor, steps = ControllerActor(lambda: controller), math.ceil(self._played_steps * self._hold / self._repeat)
-        (episode,) = yield from play(simulators, actor, [Scenario(seed)], traced=True, most_steps=steps)
+        actor = ControllerActor(lambda: controller)
+        steps = math.ceil(self._played_steps * self._hold / self._repeat)
+        ended: list[int] = []  # the index of the environment that played it, whose last frame is not in the trace
+        (episode,) = yield from play(
+            simulators, actor, [Scenario(seed)], True, steps, watch=lambda step: ended.extend(step.episodes)
+        )
         simulators.warnings.clear()  # a trial that blows up is no news to the user
-        frames, positions = simulators.frames["vector"][:1], np.zeros((0, self._task.actions.size))
+        frames = simulators.frames["vector"][ended]
+        positions = np.zeros((0, self._task.actions.size))
         if trace := episode.trace:
             frames = np.vstack([trace.observations[:, : frames.shape[1]], frames])
             positions = simulators.actions.from_numbers(trace.actions)
@@ -197,7 +204,8 @@ class Tuner:
 
     def _model(self, pairing: design.Pairing, held: dict[int, _Recording], responses: np.ndarray) -> design.LinearLoops:
         """The actuators of one loop move together, so the model takes them as one."""
-        (signals, directions), count = pairing, len(responses)
+        signals, directions = pairing
+        count = len(responses)
         return design.LinearLoops(
             responses[:, signals] @ directions.T,
             np.stack([held[seed].measurements[rows][:count, signals] for seed, rows in self._rows.items()], 1),
@@ -211,7 +219,7 @@ class Tuner:
         yield _COMPUTING_SECONDS
         tuning = design.design(model)
         error, played = yield from self._try(pairing, tuning, list(self._rows))
-        if not 1 / _MODEL_TOLERANCE * error <= model.performance(tuning[None]).error[0] <= _MODEL_TOLERANCE * error:
+        if not error / _MODEL_TOLERANCE <= model.performance(tuning[None]).error[0] <= _MODEL_TOLERANCE * error:
             # A better tuning may reach the time limit where this one failed.
             steps = max(self._played_steps if each.failed else len(each.measurements) for each in played)
             # SciPy's search cannot yield, so it asks for its time beforehand.
@@ -234,10 +242,8 @@ class Tuner:
                 f"The peak sensitivity of pi is {pi.sensitivity:.3g}, and not under {design.MOST_SENSITIVITY}, so its "
                 "margins may be thin. The plant may be unstable or far from linear, or its loops strongly coupled."
             )
-        rows = self._rows[next(iter(self._rows))]
-        if (seen := rows.stop - rows.start - 1) < self._episode_steps and any(
-            len(each.positions) >= seen for each in played
-        ):
+        seen = min(self._played_steps, _MODEL_STEPS * self._stride)
+        if model.steps == seen // self._stride and seen < self._episode_steps:
             pi.warnings.append(f"pi was tuned on only {seen:,} steps of each episode. Shorter ones would suit it.")
         return pi, error
 
@@ -249,7 +255,9 @@ class Tuner:
         gains = PidGains(tuple(pairing.signals[loops].tolist()), tuple(actuators.tolist()), *map(tuple, table.tolist()))
         return PiController(self._task, gains, hold=self._hold)
 
-    def _try(self, pairing: design.Pairing, tuning: np.ndarray, seeds: list[int]) -> Progress[tuple[float, list]]:
+    def _try(
+        self, pairing: design.Pairing, tuning: np.ndarray, seeds: list[int]
+    ) -> Progress[tuple[float, list[_Recording]]]:
         """Returns the mean absolute scaled error, and the recordings. A step lost to a failure counts as 1 or more."""
         played, errors = [], []
         for seed in seeds:

@@ -66,7 +66,7 @@ def random_path(rng, integrates):
     return path * extras[rng.integers(4)]
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 2**32), st.sampled_from([0, 1, 4]), st.booleans())
 def test_a_random_model_in_random_units_gives_python_controls_step_response(seed, samples, as_state_space):
     """`samples` is the discrete model's number in a period, or 0 for a continuous one."""

@@ -5,6 +5,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
+from helpers import finish, simulators_of
 
 import d4pg
 from d4pg.control import tuning
@@ -94,6 +95,12 @@ PLAIN = {
 }
 
 
+@pytest.fixture
+def short_search(monkeypatch):
+    """The search on the simulator gets only its fewest trials, which makes it no easier."""
+    monkeypatch.setattr(tuning, "_SEARCH_STEPS", 0)
+
+
 def last_reward(simulator, controller):
     observation, _ = simulator.reset(seed=1)
     controller.reset()
@@ -160,6 +167,11 @@ def test_a_long_episode_of_a_quick_plant_is_tuned_where_something_happens(monkey
     assert 1.2 < 50 * pi.gains.proportional[0] < 2 and "tuned on only 120 steps" in str(pi)
 
 
+def test_a_vector_of_loops_is_tuned_as_one_is():
+    vector = simulators_of(lambda: gymnasium.vector.SyncVectorEnv([LOOPS["heater"]] * 2))
+    assert 50 * finish(tuning.TunePi().run(vector, None)).gains.proportional[0] == pytest.approx(1.75, rel=0.02)
+
+
 def test_a_derivative_is_left_out_where_it_does_not_pay():
     assert tuned(LOOPS["lag_dominant"](noise={"output": 1.0})).gains.derivative == (0.0,)
 
@@ -173,7 +185,7 @@ def test_vector_signals_are_paired_with_the_actuators_that_move_them():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PLAIN)
-def test_a_simulator_that_is_no_loop_is_brought_to_its_set_point(name):
+def test_a_simulator_that_is_no_loop_is_brought_to_its_set_point(name, short_search):
     assert last_reward(PLAIN[name], tuned(PLAIN[name], tracking=((0, 1),))) > -0.01
 
 
@@ -185,12 +197,12 @@ def test_a_signal_that_no_actuator_moves_is_named():
 
 
 @pytest.mark.slow
-def test_an_unstable_plant_that_trips_and_ignores_seeds_is_held():
+def test_an_unstable_plant_that_trips_and_ignores_seeds_is_held(short_search):
     assert last_reward(Balance(), tuned(Balance(), tracking=((0, 1),))) > -0.02
 
 
 @pytest.mark.slow
-def test_an_unstable_loop_is_held_with_a_warning_of_its_thin_margins():
+def test_an_unstable_loop_is_held_with_a_warning_of_its_thin_margins(short_search):
     model = control.tf([1], [10, -1], inputs="u", outputs="y")
     loop = d4pg.Loop(model, 1, 240, {"u": (-5, 5)}, {"y": (-1, 1)}, {"u": (-0.3, 0.3)}, {"u": 2}, {"y": 0.01})
     pi = tuned(loop)
