@@ -1,6 +1,7 @@
 """Builds the manual's heater as a co-simulation FMU, from C."""
 
 import functools
+import inspect
 import re
 import shutil
 import subprocess
@@ -10,8 +11,7 @@ from pathlib import Path
 
 import fmpy
 import pytest
-from fmpy.fmi2 import FMU2Slave
-from fmpy.fmi3 import FMU3Slave
+from fmpy import fmi2, fmi3
 
 # Two lags, of 15 and 60 s. With leak = 0 the second is an integrator.
 SOURCE = r"""
@@ -70,8 +70,10 @@ int fmi3DoStep(double *v, double time, double seconds, bool final, bool *event, 
     return *terminate ? 0 : step(v, seconds);
 }
 """
+KINDS = ["Float32", "Int8", "UInt8", "Int16", "UInt16", "Int32", "UInt32", "Int64", "UInt64", "Boolean", "String"]
 # The standard's other functions, which FMPy looks up and a Loop never calls.
-STANDARD = {name for kind in (FMU2Slave, FMU3Slave) for name in dir(kind) if name.startswith(("fmi2", "fmi3"))}
+STANDARD = set(re.findall(r"fmi[23][A-Z]\w+", inspect.getsource(fmi2) + inspect.getsource(fmi3)))
+STANDARD |= {f"fmi3{verb}{kind}" for verb in ("Get", "Set") for kind in KINDS}  # which FMPy may spell in a loop
 UNUSED = "".join(f"int {name}(void) {{ abort(); }}\n" for name in sorted(STANDARD - set(re.findall(r"\w+", SOURCE))))
 VARIABLES = {"valve": "input", "temperature": "output", "gain": "parameter", "leak": "parameter", "element": "local"}
 VARIABLES |= {"tolerance": "local", "start": "local"}  # as the experiment was set up

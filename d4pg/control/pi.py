@@ -19,9 +19,8 @@ class PiController:
     gains: PidGains
     travel: float = 0.0  # its mean change of action per step, in half ranges, on the episodes of its tuning
     hold: int = 1  # the simulator steps for which each action lasts
-    # What its tuning reached, which is only printed: the highest peak of sensitivity, and where it fell short.
-    sensitivity: float | None = field(default=None, compare=False)
-    warnings: list[str] = field(default_factory=list, compare=False)
+    sensitivity: float = 0.0  # its highest peak on the model of its tuning, or 0 if that is not known
+    warnings: list[str] = field(default_factory=list)  # where its tuning fell short
 
     def __post_init__(self) -> None:
         tracked = [self.task.tracked[index] for index in self.gains.signals]
@@ -70,9 +69,12 @@ class PiController:
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
     def to_json(self) -> Json:
-        return {"gains": self.gains.to_json(), "travel": self.travel, "hold": self.hold}
+        reached = {"sensitivity": self.sensitivity, "warnings": self.warnings}
+        return {"gains": self.gains.to_json(), "travel": self.travel, "hold": self.hold, **reached}
 
     @classmethod
     def from_json(cls, stored: Json, task: Task) -> "PiController":
         """Raises LookupError, TypeError or ValueError for what no tuning of this task would give."""
-        return cls(task, PidGains.from_json(stored["gains"]), float(stored["travel"]), max(int(stored["hold"]), 1))
+        gains = PidGains.from_json(stored["gains"])
+        reached = float(stored.get("sensitivity", 0)), list(map(str, stored.get("warnings", ())))
+        return cls(task, gains, float(stored["travel"]), max(int(stored["hold"]), 1), *reached)

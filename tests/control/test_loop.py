@@ -154,6 +154,19 @@ def test_nonlinear_tanks_start_at_rest_in_any_units(unit):
     assert loop.step([3])[4]["true"]["y"] / unit == pytest.approx(answer.outputs[-1] / unit, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("rates", "set_point", "action"),
+    [
+        (lambda x, u: u - np.clip(u, -1, 1) - x, -2, -3),  # a dead band
+        (lambda x, u: 1e3 * (u - np.sqrt(x / 1e5 - 1)), 5e5, 2),  # a pressure in Pa, with no meaning in a vacuum
+    ],
+)
+def test_a_rest_is_found_away_from_the_first_guesses(rates, set_point, action):
+    model = control.nlsys(lambda t, x, u, p: rates(x, u), states=1, **NAMES)
+    loop = loop_of(model, set_points={"y": (set_point, set_point)})
+    assert loop.reset(seed=0)[1]["action"] == pytest.approx([action], rel=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["linear", "rotated", "nonlinear"])
 @pytest.mark.parametrize("measured", [[], ["angle"]])
 def test_a_motor_holds_a_speed_while_its_angle_grows(kind, measured):

@@ -215,8 +215,8 @@ def test_the_gains_are_printed_in_the_plants_units_and_survive_json():
     loop = LOOPS["heater"]()
     env, preprocessing = AnyEnv(loop), Preprocessing(tracking=tuple(loop.tracking.items()))
     task = Task(env.observation_space, env.action_space, preprocessing, step_seconds=4.0)
-    pi = PiController(task, PidGains((0,), (0,), (0.04,), (0.002,), (0.1,), (0.5,)), travel=0.02)
-    assert str(pi).endswith("gain 2, integral time 80 s, derivative time 10 s through a filter of 4 s")
+    pi = PiController(task, PidGains((0,), (0,), (0.04,), (0.002,), (0.1,), (0.5,)), 0.02, 1, 2.5, ["Thin."])
+    assert "gain 2, integral time 80 s, derivative time 10 s through a filter of 4 s\n" in str(pi)
     assert PiController.from_json(json.loads(json.dumps(pi.to_json())), task) == pi
     pi.reset(action=[30])
     assert pi({"temperature": [40], "temperature_set_point": [40]}) == pytest.approx([30])

@@ -253,7 +253,8 @@ class NonlinearModel(_SystemModel):
         self._time = 0.0
         self._centre = ports.inputs_for(ports.middle, ports.load_ranges.mean(0))
         self._first_rest: list[np.ndarray] = []  # once it is found, later searches start from it
-        self._run_ends: dict[float, np.ndarray] = {}  # of an episode with all states at one value at first
+        self._guessed_values: list[float] = []  # for all states at once
+        self._run_ends: dict[float, np.ndarray] = {}  # of an episode from each of those
         self._error: Exception | None = None  # the latest that the model's own functions raised
         self._solver_refusal: Refusal | None = None
 
@@ -267,6 +268,7 @@ class NonlinearModel(_SystemModel):
         self._parameters = dict(noting)
 
     def find_rest(self, set_points: np.ndarray, loads: np.ndarray) -> Rest:
+        self._guessed_values = self._guessed_values or [1.0, 0.0, 100.0, *set_points.tolist()]
         with warnings.catch_warnings(action="ignore"):  # the search strays to where the model is undefined
             tried = []
             for guess in self._guesses():
@@ -278,13 +280,13 @@ class NonlinearModel(_SystemModel):
                 raise self._solver_refusal
             if not tried:
                 cause = f"raise {self._error!r}" if self._error else "give numbers that are not finite"
-                raise Refusal(f"The model's functions {cause} with all states at 0, at 1 and at 100. Check them.")
+                raise Refusal(f"The model's functions {cause} with all states at any of {self._guessed_values}.")
             return self._solve(tried[0], set_points, loads, 1 / _STAYING_PUT)
 
     def _guesses(self) -> Iterator[np.ndarray]:
         """States from which to look for a rest. python-control's systems have no initial state of their own."""
         yield from self._first_rest
-        for value in (1.0, 0.0, 100.0):
+        for value in self._guessed_values:
             uniform = np.outer([value, 1.0], np.ones(len(self._state)))
             if value not in self._run_ends:
                 self._run_ends[value] = self._run_from(*uniform)
@@ -319,13 +321,13 @@ class NonlinearModel(_SystemModel):
         def moved(unknowns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             # Each unknown starts at 1, which sets the size of the solver's differences. The sine bounds the action.
             shifts, angles = np.split(unknowns - 1, [len(state)])
-            return state + sizes * shifts, ports.middle + ports.half_range * np.sin(angles)
+            return state + sizes * shifts, ports.middle + ports.half_range * np.sin(first_angle + angles)
 
         def residuals(unknowns: np.ndarray) -> np.ndarray:
             return np.concatenate([weights * errors(*moved(unknowns)), _PREFERENCE * (unknowns - 1)])
 
         sizes, drift, is_free = self._linearise(state, ports.inputs_for(action, loads), sizes)
-        for _ in range(4):
+        for first_angle in (0, 0, 0.8, -0.8):  # noqa: B007  # the last two start outside a dead band
             weights = np.concatenate([np.where(is_free, _UNCONTROLLED, 1), np.full(len(set_points), priority)])
             start = np.ones(len(state) + len(action))
             state, action = moved(optimize.root(residuals, start, method="lm", options={"factor": 1, "eps": 1e-12}).x)
