@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
+import operator
 import os
 import pickle
 import re
@@ -56,20 +57,26 @@ def import_module(name: str) -> ModuleType:
         raise Refusal(f'There is no module {name!r}. Install it, or give its file as "path/to/file.py:name".') from None
 
 
-def find_callable(given: object, setting: str) -> Callable[..., Any]:
-    """The callable that `given` is, or names as "module:name" or "file.py:name". Refusals name `setting`."""
-    if callable(given):
-        return given
-    place, _, attribute = (part.strip() for part in str(given).rpartition(":"))
-    if not (isinstance(given, str) and attribute and (place.endswith(".py") or re.fullmatch(r"[^\W\d][\w.]*", place))):
-        raise Refusal(f'{setting} must be a callable, "module:name" or "file.py:name", not {given!r:.60}.')
+def find_object(name: str, setting: str) -> object:
+    """What "module:name" or "file.py:name" names. Refusals name `setting`."""
+    place, _, attribute = (part.strip() for part in name.rpartition(":"))
+    if not (attribute and (place.endswith(".py") or re.fullmatch(r"[^\W\d][\w.]*", place))):
+        raise Refusal(f'{setting} must be a callable, "module:name" or "file.py:name", not {name!r:.60}.')
     search_first(Path.cwd())
     module = import_file(Path(os.path.expanduser(place))) if place.endswith(".py") else import_module(place)
-    found: object = module
-    for name in attribute.split("."):
-        found = getattr(found, name, None)
+    try:
+        return operator.attrgetter(attribute)(module)
+    except AttributeError:
+        raise Refusal(f"{place} has no class or function {attribute!r}. Set {setting} to one in it.") from None
+
+
+def find_callable(given: object, setting: str) -> Callable[..., Any]:
+    """The callable that `given` is, or names as for `find_object`."""
+    found = find_object(given, setting) if isinstance(given, str) else given
     if not callable(found):
-        raise Refusal(f"{place} has no class or function {attribute!r}. Set {setting} to one in it.")
+        raise Refusal(
+            f'{setting} must be a callable, or name one as "module:name" or "file.py:name", not {given!r:.60}.'
+        )
     return found
 
 
