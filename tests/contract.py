@@ -62,8 +62,10 @@ def check(make_launcher, separate_processes):
         for fault in ("raise", "kill") if separate_processes else ("raise",):
             a_faulty_worker_is_replaced_while_the_other_goes_on(supervisor, fault)
         a_recurring_fault_ends_the_work_with_its_traceback(supervisor)
-    with supervise(make_launcher(), timeout=2) as supervisor:
-        assert isinstance(do(supervisor, "a", ("crawl", 20))[0], Finished), "slow is not hung"
+    launcher, timeout = make_launcher(), 2 if separate_processes else 0.3
+    with supervise(launcher, timeout) as supervisor:
+        pauses = int((timeout + launcher.heartbeat_seconds) / 0.2) + 2  # together longer than any silence may be
+        assert isinstance(do(supervisor, "a", ("crawl", pauses))[0], Finished), "slow is not hung"
         if separate_processes:
             a_faulty_worker_is_replaced_while_the_other_goes_on(supervisor, "hang")
         with pytest.raises(Refusal, match="no good"):

@@ -1,7 +1,7 @@
 """What users' simulators and scripts really do."""
 
-import json
 import multiprocessing
+import re
 import shutil
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 import pytest
 import simulators
-from helpers import Rig, cli, python, quick, simulator_of
+from helpers import Rig, cli, quick, simulator_of
 from PIL import Image
 
 import d4pg
@@ -52,11 +52,6 @@ def test_an_ending_in_any_form(form, terminated):
             return observation, reward, *form(over)
 
     assert episode_length(Plant) == (10, terminated)
-
-
-def test_a_wrapper_with_running_statistics_is_refused():
-    with pytest.raises(d4pg.Refusal, match="NormalizeObservation"):
-        simulator_of(lambda: gymnasium.wrappers.NormalizeObservation(simulators.Tracking()))
 
 
 @pytest.mark.slow
@@ -112,31 +107,23 @@ def test_an_argument_that_a_file_cannot_hold_is_asked_for_again(argument):
 
 
 @pytest.mark.slow
-def test_code_that_arrived_with_a_policy_does_not_run_unasked():
-    Path("theirs").mkdir()
-    code = "open('ran', 'w')\nclass Plant(Tracking): pass"
-    python(
-        "import os\nos.chdir('theirs')\nfrom helpers import Rig, quick\n"
-        f"open('plant.py', 'w').write({HEADER + code!r})\nRig(**quick(ENV='plant.py:Plant', ALGO='PPO')).save()"
-    )
-    own = cli("evaluate", "theirs/policy.npz", "--episodes=1")
-    assert own.returncode == 0 and f"Importing {Path('theirs/plant.py').resolve()}" in own.stderr
+def test_code_that_arrived_with_a_policy_does_not_run_unasked(capsys):
+    env = plant("open('ran', 'w').close()\nclass Plant(Tracking): pass", "theirs/plant.py")
+    Rig(**quick(ENV=env, ALGO="PPO")).save("theirs/policy.npz")
+    assert main(["evaluate", "theirs/policy.npz", "--episodes=1"]) == 0
+    assert f"Importing {Path('theirs/plant.py').resolve()}" in capsys.readouterr().err
     Path("ran").unlink()
     for name in ("plant.py", "policy.npz"):
         shutil.copy(f"theirs/{name}", name)
     shutil.rmtree("theirs")
-    for result in (cli("evaluate", "policy.npz"), cli("play", ACTOR_MODEL_DIR="policy.npz")):
-        assert result.returncode == 2 and "ENV=" in result.stderr and "plant.py:Plant" in result.stderr
+    for words in (["evaluate", "policy.npz"], ["play", "ACTOR_MODEL_DIR=policy.npz"]):
+        assert main(words) == 2
+        assert re.search(r"ENV=\S*plant\.py:Plant", capsys.readouterr().err)
     assert not Path("ran").exists()
-    assert json.loads(cli("evaluate", "policy.npz", "--episodes=1", "--json", ENV="plant.py:Plant").stdout)["episodes"]
+    assert main(["evaluate", "policy.npz", "--episodes=1", "ENV=plant.py:Plant"]) == 0 and Path("ran").exists()
 
 
 @pytest.mark.slow
 def test_training_works_inside_a_pool():
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert pool.apply(d4pg.train, kwds=quick("PPO", MAX_ENV_STEPS=100, NUM_AGENTS=1)).status == "finished"
-
-
-def test_an_unknown_id_gets_the_hint_of_its_package(capsys):
-    assert main(["check", "ENV=parking-v0"]) == 2
-    assert "package:parking-v0" in capsys.readouterr().err

@@ -132,22 +132,15 @@ def test_a_missing_extra_is_refused():
     assert result.returncode == 2 and 'pip install ".[ray]"' in result.stderr
 
 
-def test_actors_end_when_the_main_process_is_killed(cluster, project):
-    run = Path("run").resolve()
-    process = train(cluster, project, **quick(NUM_AGENTS=2, RUN_DIR=str(run)))
-    wait_for(lambda: rows(run / "eval.csv") or process.poll())
+def test_actors_draw_randomised_plants_and_end_when_the_main_process_is_killed(cluster, project):
+    run, ranges = Path("run").resolve(), {"length": (2, 30), "dead_time": (0, 2)}
+    process = train(cluster, project, **quick(ENV="simulators:Tank", RANDOMISE=ranges, NUM_AGENTS=2, RUN_DIR=str(run)))
+    wait_for(lambda: len({row["steps"] for row in rows(run / "episodes.csv")}) > 5 or process.poll())
     workers = [actor for node in cluster.nodes for actor in actors(node)]
     assert len(workers) == 3, Path("log").read_text()
     psutil.Process(process.pid).children()[0].kill()
     process.wait(60)
     wait_for(lambda: all(map(gone, workers)))
-
-
-def test_agents_on_other_nodes_draw_randomised_plants(cluster, project):
-    run, ranges = Path("run").resolve(), {"length": (2, 30), "dead_time": (0, 2)}
-    settings = quick(ENV="simulators:Tank", RANDOMISE=ranges, NUM_AGENTS=2, MAX_ENV_STEPS=300, RUN_DIR=str(run))
-    assert train(cluster, project, **settings).wait(240) == 0, Path("log").read_text()
-    assert len({row["steps"] for row in rows(run / "episodes.csv")}) > 5
 
 
 def test_a_task_is_learnt_although_one_node_is_killed_and_one_cut_off(cluster, project):

@@ -123,7 +123,12 @@ def test_a_second_ctrl_c_exits_at_once():
 def test_after_sigkill_nothing_is_left_and_the_run_resumes_from_its_checkpoint(no_learning):
     settings = faulty([(1, "step", 300, "hang")], NUM_AGENTS=2, SAVE_CKPT_STEP=200, EVAL_EVERY=100, RESUME=True)
     process = start("train", **settings)
-    wait_for(lambda: saved() and Path("fault0").exists() and int(rows("run/eval.csv")[-1]["updates"]) % 200 > 80)
+
+    def is_past_a_checkpoint():
+        assert process.poll() is None, Path("log").read_text()
+        return saved() and Path("fault0").exists() and int(rows("run/eval.csv")[-1]["updates"]) % 200 > 80
+
+    wait_for(is_past_a_checkpoint)
     assert "starts afresh" in Path("log").read_text()
     with pytest.raises(d4pg.Refusal, match="Another process is training"):
         d4pg.train(**settings)
