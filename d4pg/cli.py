@@ -18,7 +18,7 @@ from d4pg.errors import Refusal, RunFailed
 from d4pg.files import user_path
 
 if TYPE_CHECKING:
-    from d4pg.control.signoff.trial import Request
+    from d4pg.control.signoff.playing import Request
 
 _STARTED = time.monotonic()
 _FORMATS = ("savedmodel", "litert", "onnx", "keras", "c", "fmu")
@@ -187,31 +187,26 @@ def _play(options: argparse.Namespace) -> None:
 
 def _request(options: argparse.Namespace) -> "Request":
     """The episodes and the plants that the options of `evaluate` or `report` ask for."""
-    from d4pg.commands.evaluate import seeds_for
+    from d4pg.commands.evaluate import request_for
     from d4pg.config.params_file import parse_assignments
-    from d4pg.control.signoff.trial import Request, plants_from
 
     vary = parse_assignments(options.vary)
     if len(vary) < len(options.vary):
         raise Refusal('--vary names the same thing twice. Give its values in one list, as in --vary "dead_time=[0,2]".')
-    return Request(seeds_for(options.episodes, options.seed), plants_from(vary), options.margins)
+    return request_for(options.episodes, options.seed, vary, options.margins)
 
 
 def _evaluate(options: argparse.Namespace) -> None:
     """Score a policy or a controller on fresh episodes."""
-    from d4pg.commands.evaluate import in_words
-    from d4pg.control.signoff.scores import scores_of
-    from d4pg.control.signoff.trial import run_trial
+    from d4pg.commands.evaluate import print_scores
 
     (in_file, _, typed), request = _read(options, implicit_params=False), _request(options)
-    sides = run_trial(options.policy, options.against, request, typed, in_file)
-    scores = scores_of(sides, request)
-    print(json.dumps(scores, default=repr) if options.json else in_words(sides, scores))
+    print_scores(options.policy, options.against, request, typed, in_file, options.json)
 
 
 def _report(options: argparse.Namespace) -> None:
     """Write one page about a run: its verdict, control figures, responses and margins."""
-    from d4pg.commands.report.report import report
+    from d4pg.commands.report import report
 
     (in_file, _, typed), request = _read(options, implicit_params=False), _request(options)
     report(user_path(options.run), user_path(options.output), request, options.against, typed, in_file)

@@ -1,12 +1,16 @@
 """Small plants, controllers and untrained policies for the tests of `evaluate` and `report`."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from policies import random_policy, task_of
+
+from d4pg.acting.episodes import finish
 
 POLE, KP, KI = 0.9, 1.2, 0.25
 
@@ -117,3 +121,88 @@ class Marked(Lag):
 
     def step(self, action):
         return *super().step(action)[:4], {"<img src=x>": 1}
+
+
+class LinearLoop(gymnasium.Env):
+    """`x' = pole x + rate u` behind a dead time, with a saturating valve, set-point steps and a noisy sensor.
+
+    A `pole` of 1 is a level, and one over 1 runs away by itself. `wave` is a sinusoidal load, and `quantum` the
+    sensor's resolution. It starts at rest, with the valve at `rest`.
+    """
+
+    dt, tracking = 1.0, {0: 1}
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(0, 100, (1,))
+
+    def __init__(self, pole=0.9, rate=0.1, delay=2, rest=50.0, noise=0.0, jump=10.0, length=150, wave=0.0, quantum=0.0):
+        self.pole, self.rate, self.delay, self.rest = pole, rate, delay, rest
+        self.noise, self.quantum, self.wave = noise, quantum, wave
+        self.jump, self.length = jump, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.value, self.target, self.pipe = 0.0, 0.0, [0.0] * self.delay
+        return self.observe(), {"action": np.float32([self.rest])}
+
+    def observe(self):
+        sensed = self.value + self.noise * self.np_random.standard_normal()
+        return 40 + np.float32([self.quantum * round(sensed / self.quantum) if self.quantum else sensed, self.target])
+
+    def step(self, action):
+        steps = len(self.pipe) - self.delay
+        self.pipe.append(float(action[0]) - self.rest)
+        self.value = self.pole * self.value + self.rate * (self.pipe[steps] + self.wave * np.sin(steps / 3))
+        reward = -abs(self.value - self.target)
+        self.target = {5: self.jump, self.length // 2: -self.jump / 4}.get(steps, self.target)
+        return self.observe(), reward, False, steps + 1 >= self.length, {}
+
+
+@dataclasses.dataclass
+class Pid:
+    """A PI for `LinearLoop`, with anti-windup. `integral` is the share of the gain that is added at each step."""
+
+    gain: float
+    integral: float
+
+    def reset(self, action):
+        self.bias = float(action[0])
+
+    def __call__(self, observation):
+        error = float(observation[1] - observation[0])
+        self.bias += self.gain * self.integral * error
+        wanted = self.gain * error + self.bias
+        action = min(max(wanted, 0), 100)
+        self.bias += self.integral / (1 + self.integral) * (action - wanted)
+        return [action]
+
+    def spectral_radius(self, plant, factor=1.0, dead_time=0):
+        """Of the closed loop with `LinearLoop(**plant)`, which is stable if this is under 1."""
+        zeros, poles = ([1 + self.integral, -1], [1, -1]) if self.integral else ([1], [1])
+        delayed = np.r_[np.convolve(poles, [1, -plant["pole"]]), np.zeros(plant["delay"] + dead_time)]
+        return np.abs(np.roots(np.polyadd(delayed, factor * plant["rate"] * self.gain * np.array(zeros)))).max()
+
+
+def random_loop(rng):
+    """The arguments of a `LinearLoop`, and a PI that is well damped on it."""
+    while True:
+        plant = {"pole": rng.choice([0.2, 0.7, 0.9, 0.97, 1, 1, 1.03]), "delay": int(rng.integers(4))}
+        plant |= {"rate": max(1 - plant["pole"], 0.02) * rng.uniform(0.7, 2), "rest": rng.uniform(15, 85)}
+        plant |= {"noise": rng.choice([0, 0.03, 0.3]), "jump": rng.uniform(-12, 12)}
+        controller = Pid(10 ** rng.uniform(-1.5, 0) / plant["rate"], rng.choice([0, 0.05, 0.1, 0.3]))
+        if controller.spectral_radius(plant) < 0.95:
+            return plant, controller
+
+
+class InThisProcess(contextlib.AbstractContextManager):
+    """Stands for `local_workers`, where a test is not about processes."""
+
+    def __init__(self, makers, timeout):
+        self.evaluator = next(iter(makers.values()))()
+
+    def run_jobs(self, jobs, shared=None, names=None, **options):
+        return [finish(self.evaluator.run(job, shared)) for job in jobs]
+
+    def __exit__(self, *error):
+        self.evaluator.close()
+
+
+in_this_process = mock.patch("d4pg.control.signoff.playing.local_workers", InThisProcess)  # decorates a test

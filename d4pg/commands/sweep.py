@@ -30,7 +30,7 @@ from d4pg.commands.train import launch
 from d4pg.config.params_file import parse_assignments
 from d4pg.console import notice, say
 from d4pg.control.signoff.scores import half_width
-from d4pg.control.signoff.tables import Table, percent, with_interval
+from d4pg.control.signoff.summary import TextTable, percent, with_interval
 from d4pg.envs.naming import canonical_name, folder_name, name_of_callable, spec_of
 from d4pg.envs.simulator import UNDECLARED_LIMIT
 from d4pg.errors import Refusal, RunFailed
@@ -325,7 +325,7 @@ def _label(varied: Json) -> str:
 def in_words(results: list[Json]) -> str:
     """The results as a table. On each task, those with the fewest faults come first, and then the highest return."""
     faults = [fault for fault in _FAULTS if any(result[fault] for result in results)]
-    table = Table(["Settings", "Mean, with its 95% interval", *(_FAULTS[fault] for fault in faults), "By seed"], [])
+    table = TextTable(["Settings", "Mean, with its 95% interval", *(_FAULTS[fault] for fault in faults), "By seed"], [])
 
     def rank(result: Json) -> list:
         return [str(result["settings"].get("ENV")), *(result[fault] for fault in faults), -result["mean"]]

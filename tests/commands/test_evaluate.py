@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import scored
 from helpers import ENVIRONMENT
-from scored import Lag, Pi, Unseeded, return_of, save_idle_policy
+from scored import Lag, LinearLoop, Pi, Pid, Unseeded, in_this_process, random_loop, return_of, save_idle_policy
 
 import d4pg
 from d4pg.cli import main
-from d4pg.control.signoff.margins import Outcome, find_margins
+from d4pg.control.signoff.margins import Performance, find_margins
 from d4pg.control.signoff.scores import half_width
-from d4pg.control.signoff.tables import with_interval
+from d4pg.control.signoff.summary import with_interval
 from d4pg.policy.stored import StoredPolicy
 
 ON_LAG = {"ENV": Lag, "NUM_AGENTS": 1}
@@ -44,17 +44,18 @@ def test_a_mean_has_the_digits_that_its_interval_allows(mean, width, text):
 
 def test_margins_end_where_the_cost_doubles_or_the_loop_is_unsafe():
     def play(plant):
-        return Outcome(
+        return Performance(
             cost=1 / plant.get("actuator_gain", 1) + plant.get("dead_time", 0) / 11.5,
             safe=plant.get("actuator_gain", 1) < 3,
         )
 
     margins = find_margins(play, play({}), longest_dead_time=100)
     assert margins.gain == pytest.approx((0.5, 2.97), rel=0.015) and margins.dead_time == 11 and margins.are_ample
-    assert find_margins(lambda plant: play({}), play({}), 100).to_json() == {"gain": [0.125, 8], "dead_time": 100}
-    unsafe = find_margins(play, Outcome(1, safe=False), 100)
+    widest = find_margins(lambda plant: play({}), play({}), 100)
+    assert (widest.gain, widest.dead_time) == ((0.125, 8), 100)
+    unsafe = find_margins(play, Performance(1, safe=False), 100)
     unsafe.fill_in(play)
-    assert unsafe.to_json() == {"gain": None, "dead_time": None} and unsafe.by_gain[0.5].cost == 2
+    assert unsafe.gain is unsafe.dead_time is None and unsafe.by_gain[0.5].cost == 2
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_each_side_scores_what_it_scores_in_its_owners_loop(capsys):
     assert scores["action_change"] == 0 < scores["against"]["action_change"]
 
 
-@pytest.mark.slow
+@in_this_process
 def test_a_rival_policy_plays_as_long_whatever_its_repeat():
     slow = save_idle_policy("slow.npz", action_repeat=4)
     tracking = save_idle_policy(tracking=tuple(TRACKING.items()))
@@ -96,7 +97,7 @@ def test_a_rival_policy_plays_as_long_whatever_its_repeat():
     assert scores.difference.mean == pytest.approx(0, abs=1e-5)
 
 
-@pytest.mark.slow
+@in_this_process
 def test_an_episode_that_blows_up_never_wins(capsys):
     words = ["evaluate", save_idle_policy(), "--against", "scored:Pi", "--episodes", "3", "ENV=scored:Lag"]
     assert main([*words, "ENV_KWARGS={'blow_up_below': 0.01}", "NUM_AGENTS=1"]) == 0
@@ -107,7 +108,7 @@ def test_an_episode_that_blows_up_never_wins(capsys):
     assert alone.mean == pytest.approx(np.mean([return_of(scored.idle, seed) for seed in range(3)]))
 
 
-@pytest.mark.slow
+@in_this_process
 def test_a_controller_alone_gets_control_figures_limits_and_varied_plants():
     vary = {"actuator_gain": [1, 0], "size": [3]}
     scores = d4pg.evaluate(Pi, 4, vary=vary, TRACKING=TRACKING, LIMITS={"level": (None, 1.0)}, **ON_LAG)
@@ -130,7 +131,7 @@ def pi_loop():
     return (scored.KP + scored.KI * z / (z - 1)) * (1 - scored.POLE) / (z - scored.POLE) / z**3
 
 
-@pytest.mark.slow
+@in_this_process
 def test_margins_agree_with_python_controls():
     margins = d4pg.evaluate(Pi, 1, margins=True, ENV_KWARGS={"length": 300}, **ON_LAG).margins
     loop, z = pi_loop(), control.tf([1, 0], [1], dt=Lag.dt)
@@ -145,6 +146,90 @@ def test_margins_agree_with_python_controls():
     (low, high), delay = margins.gain, margins.dead_time
     assert max(cost(low * loop), cost(high * loop), cost(loop / z**delay)) <= 2 * cost(loop)
     assert min(cost(low / 1.025 * loop), cost(high * 1.025 * loop), cost(loop / z ** (delay + 1))) > 2 * cost(loop)
+
+
+def on_linear_loop(controller, plant, env=LinearLoop, **options):
+    return d4pg.evaluate(controller, 1, ENV=env, ENV_KWARGS=plant, NUM_AGENTS=1, **options)
+
+
+class Indifferent(LinearLoop):
+    """Its cost says nothing of the loop, so that only instability can end a margin."""
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, -1.0, *rest
+
+
+@in_this_process
+@pytest.mark.parametrize("seed", range(4))
+def test_margins_lie_inside_the_classical_ones_whatever_the_cost(seed):
+    plant, controller = random_loop(np.random.default_rng(seed))
+    margins = on_linear_loop(controller, plant | {"length": 100}, Indifferent, margins=True).margins
+    assert max(controller.spectral_radius(plant, factor) for factor in np.geomspace(*margins.gain, 20)) < 1
+    assert max(controller.spectral_radius(plant, 1, steps) for steps in range(margins.dead_time + 1)) < 1
+    # Nor are they needlessly narrow.
+    assert margins.gain[1] == 8 or controller.spectral_radius(plant, 1.25 * margins.gain[1]) > 1
+
+
+@in_this_process
+@pytest.mark.parametrize("seed", range(4, 12))
+def test_an_unstable_loop_has_no_margins(seed):
+    plant, tuned = random_loop(np.random.default_rng(seed))
+    ultimate = next(factor for factor in np.geomspace(1, 100, 200) if tuned.spectral_radius(plant, factor) > 1)
+    assert on_linear_loop(tuned, plant).stable is True
+    for excess in (1.1, 4):
+        scores = on_linear_loop(Pid(tuned.gain * ultimate * excess, tuned.integral), plant, margins=True)
+        assert scores.stable is False and scores.margins == {"gain": None, "dead_time": None}
+
+
+@in_this_process
+@pytest.mark.parametrize(
+    ("plant", "controller", "stable"),
+    [
+        ({"wave": 15, "noise": 0.3}, Pid(2, 0.1), True),  # the valve swings, but because the load does
+        ({"wave": 15}, Pid(8, 0.1), False),  # the load holds the loop's own swing to its beat
+        ({"quantum": 0.5}, Pid(2, 0.1), True),
+        ({"noise": 3}, Pid(2, 0.1), True),
+        ({}, Pid(0.1, 0.05), True),  # too slow to settle in an episode
+        ({}, Pid(-0.2, 0.1), False),
+        ({}, Pid(-2, 0.1), None),  # the valve soon sticks at a bound
+    ],
+)
+def test_only_the_loops_own_movement_makes_it_unstable(plant, controller, stable):
+    assert on_linear_loop(controller, plant).stable is stable
+
+
+@in_this_process
+def test_a_loop_whose_noise_ignores_the_seed_has_no_margins():
+    class Wild(LinearLoop):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=None if self._np_random else 7)
+
+    scores = on_linear_loop(Pid(2, 0.1), {"noise": 0.1}, Wild, margins=True)
+    assert scores.stable is scores.margins.gain is None and "stability could not be shown" in scores.warnings[0]
+
+
+@in_this_process
+def test_a_fast_oscillation_is_not_taken_for_noise_and_noise_is_not_taken_for_one():
+    flow = {"pole": 0.1, "rate": 0.9, "delay": 0, "noise": 0.1}
+    scores = on_linear_loop(Pid(0.5, 0.5), flow, vary={"actuator_gain": [5]})
+    assert (scores.stable, scores.unsettled["0"]) == (True, 0) and scores.tracking["0"].settling_time.worst < 30
+    (hot,) = scores.varied
+    assert (hot.stable, hot.unsettled["0"]) == (False, 1) and hot.tracking["0"].overshoot.worst > 20
+
+
+def heater(gain=1.0, noise=0.0):
+    model = control.tf([gain], [900, 75, 1], inputs="valve", outputs="heat")
+    return d4pg.Loop(model, 4, 1200, {"valve": (0, 100)}, {"heat": (30, 55)}, noise={"heat": noise})
+
+
+@in_this_process
+def test_a_loops_figures_are_those_of_its_true_output_and_a_weak_one_is_scored():
+    vary = {"gain": [1, 0.25], "noise": [2]}
+    scores = d4pg.evaluate(lambda seen: seen["heat_set_point"], 2, vary=vary, ENV=heater, NUM_AGENTS=1)
+    noisy, weak = scores.varied
+    assert noisy.tracking == scores.tracking and scores.unsettled.heat == 0
+    assert weak.unsettled.heat == 1 and weak.tracking.heat.offset.mean > 20
 
 
 @pytest.mark.slow
@@ -166,7 +251,7 @@ def test_the_user_is_told_what_makes_a_score_doubtful(capsys):
     assert any(scores.mean == pytest.approx(np.mean(stream[start : start + 40])) for start in range(100))
 
 
-@pytest.mark.slow
+@in_this_process
 def test_the_user_is_told_of_a_set_point_that_was_constant_in_training():
     stored = StoredPolicy.read(save_idle_policy())
     stored.network.normalisers["vector"].mean[1], stored.network.normalisers["vector"].scale[1] = 0.5, 0
@@ -218,6 +303,6 @@ def test_a_notebooks_class_trains_is_evaluated_and_is_exported():
 @pytest.mark.parametrize(("lowest", "highest", "are_ample"), [(0.7, 1.3, True), (0.7, 1.299, False), (0.701, 2, False)])
 def test_margins_are_ample_from_exactly_30_percent(lowest, highest, are_ample):
     def play(plant):
-        return Outcome(1, safe=lowest <= plant.get("actuator_gain", 1) <= highest)
+        return Performance(1, safe=lowest <= plant.get("actuator_gain", 1) <= highest)
 
-    assert find_margins(play, Outcome(1, True), 8).are_ample == are_ample
+    assert find_margins(play, Performance(1, True), 8).are_ample == are_ample

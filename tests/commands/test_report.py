@@ -4,56 +4,58 @@ from pathlib import Path
 
 import pytest
 from policies import task_of
-from scored import Lag, Marked, save_idle_policy
+from scored import Lag, LinearLoop, Marked, Pid, in_this_process, save_idle_policy
 
 from d4pg.acting.jobs import Episode, LimitResult
 from d4pg.cli import main
-from d4pg.commands.report.report import report as write_report
-from d4pg.control.signoff.contenders import Contender
+from d4pg.commands.evaluate import print_scores
+from d4pg.commands.report import report as write_report
 from d4pg.control.signoff.margins import Margins
+from d4pg.control.signoff.playing import Assessment, Candidate, PlantResult, Request
 from d4pg.control.signoff.scores import scores_of
-from d4pg.control.signoff.trial import Request, Side
-from d4pg.control.signoff.verdict import verdict
+from d4pg.control.signoff.summary import verdict
 
 HOT, COOL = ({"wall": LimitResult(value > 300, value, value - 300)} for value in (310, 290))
 AMPLE, THIN = Margins(50, (0.5, 2.0), 6), Margins(50, (0.5, 1.1), 6)
 
 
-def side(name, returns, margins=None, travel=0.01, last=None, **fields):
+def played(name, returns, margins=None, travel=0.01, last=None, **fields):
     """`last` holds the fields in which the last episode differs."""
     fields |= {"steps": 10, "ending": "time_limit", "action_change": travel, "tripped": False}
     episodes = [Episode(total_reward=each, **fields) for each in returns[:-1]]
     episodes.append(Episode(total_reward=returns[-1], **fields | (last or {})))
     task = task_of(step_seconds=2.0)
-    return Side(Contender(name, None, task.preprocessing), task, 10, episodes, margins=margins)
+    return Assessment(Candidate(name, None, task.preprocessing), task, 10, PlantResult(episodes), margins=margins)
 
 
 @pytest.mark.parametrize(
     ("policy", "grade", "sentence"),
     [
         (
-            side("policy", [-7.5] * 4, AMPLE, travel=0.012, limits=COOL),
+            played("policy", [-7.5] * 4, AMPLE, travel=0.012, limits=COOL),
             "good",
             "The policy is better than the PI: its cost is 25% (+/-0%) lower, with 120% of the PI's actuator travel; "
             "it keeps every limit; its margins hold (50% to 200% of the actuator's gain, "
             "and extra dead time up to 12 s).",
         ),
-        (side("policy", [-12] * 4, AMPLE), "bad", "The policy is worse than the PI: its cost is 20% (+/-0%) higher"),
-        (side("policy", [-7, -12, -7, -12]), "plain", "not clearly different from the PI"),
-        (side("policy", [-5] * 4, THIN), "caution", "its margins are thin (50% to 110% of"),
-        (side("policy", [-5] * 4, travel=0.09), "caution", "with 900% of the PI's actuator travel"),
+        (played("policy", [-12] * 4, AMPLE), "bad", "The policy is worse than the PI: its cost is 20% (+/-0%) higher"),
+        (played("policy", [-7, -14, -7, -14]), "bad", "no better than the PI"),
+        (played("policy", [-5] * 4, Margins(50)), "caution", "it has no margins"),
+        (played("policy", [-7, -12, -7, -12]), "plain", "not clearly different from the PI"),
+        (played("policy", [-5] * 4, THIN), "caution", "its margins are thin (50% to 110% of"),
+        (played("policy", [-5] * 4, travel=0.09), "caution", "with 900% of the PI's actuator travel"),
         (
-            side("policy", [-5] * 4, limits=COOL, last={"limits": HOT}),
+            played("policy", [-5] * 4, limits=COOL, last={"limits": HOT}),
             "bad",
             "The policy fails: it breaks the limit on wall in 25% of episodes (the PI in 0%)",
         ),
-        (side("policy", [-5] * 4, last={"ending": "non_finite"}), "bad", "fails: it blows up"),
-        (side("policy", [-5] * 4, last={"tripped": True}), "bad", "fails: it trips the plant in 25%"),
+        (played("policy", [-5] * 4, last={"ending": "non_finite"}), "bad", "fails: it blows up"),
+        (played("policy", [-5] * 4, last={"tripped": True}), "bad", "fails: it trips the plant in 25%"),
     ],
 )
 def test_the_verdict_is_green_only_if_nothing_speaks_against_the_policy(policy, grade, sentence):
-    sides = [policy, side("PI", [-10] * 4, limits=COOL)]
-    found = verdict(sides, scores_of(sides, Request(range(4))))
+    both = [policy, played("PI", [-10] * 4, limits=COOL)]
+    found = verdict(both, scores_of(both, Request(range(4))))
     assert found.grade == grade and sentence in found.sentence
 
 
@@ -61,15 +63,37 @@ def test_the_verdict_is_green_only_if_nothing_speaks_against_the_policy(policy, 
     ("cost", "grade", "words"), [(5, "good", "better"), (10, "good", "safer"), (12, "caution", "safer")]
 )
 def test_a_rival_gains_nothing_by_breaking_a_limit(cost, grade, words):
-    sides = [side("policy", [-cost] * 4, limits=COOL), side("PI", [-10] * 4, limits=HOT)]
-    found = verdict(sides, scores_of(sides, Request(range(4))))
+    both = [played("policy", [-cost] * 4, limits=COOL), played("PI", [-10] * 4, limits=HOT)]
+    found = verdict(both, scores_of(both, Request(range(4))))
     assert found.grade == grade and found.sentence.startswith(f"The policy is {words} than the PI")
     assert "the PI breaks the limit on wall in 100% of episodes; the policy's cost is" in found.sentence
 
 
+@pytest.mark.parametrize("rivals_wall", [HOT, COOL])
+@pytest.mark.parametrize("returns", [[-40, -90, -60, -70], [-11, -12, -10.5, -11], [-2, -9, -4, -5]])
+def test_fewer_episodes_never_give_a_better_verdict(returns, rivals_wall):
+    ranks = []
+    for count in range(1, 5):
+        both = [played("policy", returns[:count], limits=COOL), played("PI", [-10] * count, limits=rivals_wall)]
+        ranks.append(
+            ["bad", "caution", "plain", "good"].index(verdict(both, scores_of(both, Request(range(count)))).grade)
+        )
+    assert ranks == sorted(ranks) and (ranks[-1] == 3) == (returns[0] == -2)
+
+
+@in_this_process
+def test_an_unstable_loop_fails_though_it_beats_its_rival(capsys):
+    settings = {"ENV": LinearLoop, "ENV_KWARGS": {"pole": 1, "rate": 0.01, "delay": 0}, "NUM_AGENTS": 1}
+    print_scores(Pid(210, 0), Pid(1, 0), Request(range(2)), settings, {}, as_json=False)
+    said = capsys.readouterr().out
+    assert "The controller fails: it is unstable" in said and "lower" in said
+    print_scores(Pid(1, 0), Pid(210, 0), Request(range(2)), settings, {}, as_json=False)
+    assert "is safer than the other controller: the other controller is unstable" in capsys.readouterr().out
+
+
 def test_the_verdict_tells_of_varied_plants_on_which_the_policy_fails_or_loses():
-    policy, rival = side("policy", [-5] * 4, limits=COOL), side("PI", [-10] * 4, limits=COOL)
-    policy.varied = [side("", [cost] * 4, limits=wall).nominal for cost, wall in ((-5, HOT), (-30, COOL), (-5, COOL))]
+    policy, rival = played("policy", [-5] * 4, limits=COOL), played("PI", [-10] * 4, limits=COOL)
+    policy.varied = [played("", [cost] * 4, limits=wall).nominal for cost, wall in ((-5, HOT), (-30, COOL), (-5, COOL))]
     rival.varied = [rival.nominal] * 3
     request = Request(range(4), [{"dead_time": steps} for steps in range(3)])
     found = verdict([policy, rival], scores_of([policy, rival], request))
@@ -79,7 +103,8 @@ def test_the_verdict_tells_of_varied_plants_on_which_the_policy_fails_or_loses()
 
 def write_run(env=Lag, arguments=None, status="finished", error=None, **preprocessing):
     save_idle_policy("run/policies/best.npz", env, arguments, **preprocessing)
-    Path("run/config.json").write_text(json.dumps({"ENV": "scored:Lag", "ALGO": "D4PG", "ENV_KWARGS": arguments}))
+    config = {"ENV": "scored:Lag", "ALGO": "D4PG", "ENV_KWARGS": arguments, "SHARED_KWARGS": ["note"]}
+    Path("run/config.json").write_text(json.dumps(config))
     Path("run/result.json").write_text(json.dumps({"status": status, "env_steps": 200, "findings": [], "error": error}))
     Path("run/eval.csv").write_text("seconds,env_steps,mean_return\n1,100,-30\n2,200,-20\n")
 
@@ -92,7 +117,9 @@ def report(*words):
 @pytest.mark.slow
 def test_a_loops_report_opens_with_its_verdict_against_the_pi_and_states_its_plant():
     write_run(arguments={"api_token": "made-up-0123456789"}, tracking=(("level", "target"),))
-    page = report("ENV=scored:Lag", "ENV_KWARGS={'size': 1.3}", "--vary", "dead_time=[1]")
+    page = report(
+        "ENV=scored:Lag", "ENV_KWARGS={'size': 1.3}", "--vary", "dead_time=[1]", "--vary", "api_token=['made-up']"
+    )
     in_order = (
         '<p class="bad"><strong>The policy is worse than the PI',
         "&quot;size&quot;: 1.3}. This differs from training",
@@ -106,7 +133,7 @@ def test_a_loops_report_opens_with_its_verdict_against_the_pi_and_states_its_pla
     assert places == sorted(places) and 'class="good"' not in page and "made-up" not in page
 
 
-@pytest.mark.slow
+@in_this_process
 def test_a_report_stands_alone_and_keeps_the_users_text_as_text():
     write_run(Marked, {"note": "</td><script>alert(1)</script>"})
     write_report(Path("run"), Path("a.html"), Request(range(3)), None, {"ENV": Marked, "NUM_AGENTS": 1}, {})
@@ -134,7 +161,7 @@ def test_a_file_that_is_no_report_is_left_alone():
 
 
 def test_a_loop_that_ends_sooner_than_its_rival_is_not_green():
-    sides = [side("policy", [-2] * 4, last={"ending": "terminated", "steps": 2}), side("PI", [-10] * 4)]
-    sides[0].task = task_of(step_seconds=2.0, tracking=((0, 1),))
-    found = verdict(sides, scores_of(sides, Request(range(4))))
-    assert found.grade == "caution" and "last only 80% as long as the PI's" in found.sentence
+    both = [played("policy", [-2] * 4, last={"ending": "terminated", "steps": 2}), played("PI", [-10] * 4)]
+    both[0].task = task_of(step_seconds=2.0, tracking=((0, 1),))
+    found = verdict(both, scores_of(both, Request(range(4))))
+    assert found.grade == "bad" and "after only 80% of the PI's steps" in found.sentence

@@ -1,1 +1,1 @@
-"""What `evaluate` and `report` share: playing contenders, and turning their episodes into figures and words."""
+"""What `evaluate` and `report` share: playing a policy and its rival, and turning that into figures and words."""
