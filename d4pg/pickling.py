@@ -147,7 +147,7 @@ class ModuleState:
 def _states_behind(objects: list[object], needed: Collection[str]) -> Iterator[ModuleState]:
     """The states of the user's modules that are `needed` or behind `objects`, and of all that those use in turn."""
     sources: dict[str, _Source] = {}
-    installed = _modules_of_environments()
+    installed = _installed_simulators(objects, needed)
     waiting = [*needed, *installed, *set(map(_home_of, objects))]
     while waiting:
         name = waiting.pop()
@@ -170,13 +170,14 @@ def _states_behind(objects: list[object], needed: Collection[str]) -> Iterator[M
         yield ModuleState(name, _THIS_PROCESS, name in needed, fingerprints, changed)
 
 
-def _modules_of_environments() -> set[str]:
-    """The installed modules that define an environment and have been imported, such as Gymnasium's lunar_lander."""
+def _installed_simulators(objects: list[object], needed: Collection[str]) -> set[str]:
+    """The installed modules that are `needed`, or define an imported environment, such as Gymnasium's lunar_lander."""
     gymnasium = sys.modules.get("gymnasium")
     classes = gymnasium.Env.__subclasses__() if gymnasium else []
-    for kind in classes:  # the list grows
+    for kind in classes:  # the list grows, since a function may make any of them by its id
         classes += [] if kind.__name__ == "Wrapper" else kind.__subclasses__()
-    names = {kind.__module__ for kind in classes if kind.__name__ != "Wrapper"}
+    classes += [value for value in objects if isinstance(value, type) and hasattr(value, "step")]
+    names = {kind.__module__ for kind in classes if kind.__name__ != "Wrapper"}.union(needed)
     return {name for name in names if (file := file_of(sys.modules.get(name))) and is_installed(file)}
 
 
