@@ -42,6 +42,7 @@ class EnvSource:
     from_file: bool  # the name was read from a policy, so it may be a stranger's
     controller: Pickled | None = None
     parts: Pickled | None = None
+    is_gymnasiums: bool = False  # it is an id of one of Gymnasium's own classes
     folders: tuple[Path, ...] = ()  # to import from, on another machine
     packed_at: float = field(default_factory=time.time, compare=False)
 
@@ -63,7 +64,8 @@ class EnvSource:
         modules = () if callable(env) else naming.modules_of(name, factory)
         pickled_factory = Pickled.of((factory, kwargs), "ENV or ENV_KWARGS", modules)
         pickled_parts = None if parts is None else Pickled.of(parts, "EXPLORATION or ALGO")
-        return cls(name, pickled_factory, from_file, parts=pickled_parts).with_controller(controller)
+        is_gymnasiums = str(getattr(factory, "entry_point", "")).startswith("gymnasium.")
+        return cls(name, pickled_factory, from_file, None, pickled_parts, is_gymnasiums).with_controller(controller)
 
     def with_controller(self, controller: object) -> "EnvSource":
         law = None if controller is None else user_code.find_callable(controller, "The controller")
@@ -115,6 +117,8 @@ class EnvSource:
         pickled = self.controller  # each opening gives a copy
         imported_before = set(sys.modules)
         simulators = Simulators(make_env, preprocessing, (lambda: Controller(pickled.open())) if pickled else None)
+        if self.is_gymnasiums:  # the lander can fly out of its bounds, which is harmless and not the user's to mend
+            simulators.report_misfit = lambda text: None
         for file in user_code.files_edited_since(self.packed_at, sys.modules.keys() - imported_before):
             warn(f"{file.name} was edited after this work began, and a new worker now runs the edited code.")
         return simulators
