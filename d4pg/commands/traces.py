@@ -13,7 +13,11 @@ from d4pg.commands.plot import COLOURS, as_plain_text, style_axes
 from d4pg.policy.signals import action_names
 from d4pg.policy.task import Task
 
-_MOST_OBSERVATIONS, _MOST_ACTIONS, _MOST_LOAD_STEPS, _COLUMNS = 24, 12, 20, 3
+# More than these would not be legible.
+_OBSERVATIONS_SHOWN = 24
+_ACTIONS_SHOWN = 12
+_LOAD_STEPS_SHOWN = 20
+_COLUMNS = 3
 
 Reader = Callable[[Trace], np.ndarray | None]  # one value for each step, or None if the trace lacks the signal
 
@@ -74,7 +78,7 @@ def draw_panel(axes: Axes, panel: Panel, task: Task, traces: Mapping[str, Trace]
     if panel.set_point and len(longest.rewards) and (values := panel.set_point(longest)) is not None:
         axes.step(np.arange(len(values)) * seconds, values, "k--", where="post", linewidth=1, label="Set-point")
     if panel.set_point and (loads := longest.info.get("disturbances")) is not None:
-        for step in (np.flatnonzero(np.diff(np.nan_to_num(loads))) + 1)[:_MOST_LOAD_STEPS]:
+        for step in (np.flatnonzero(np.diff(np.nan_to_num(loads))) + 1)[:_LOAD_STEPS_SHOWN]:
             axes.axvline(step * seconds, color="#8a94a3", linestyle="-.", linewidth=0.8, label="Load step")
     for bound in panel.bounds:
         if bound is not None:
@@ -96,7 +100,7 @@ def add_legend(figure: Figure) -> None:
 def draw_traces(task: Task, traces: Mapping[str, Trace]) -> Figure:
     """A grid of all the signals, with a line for each labelled episode."""
     observed, acted = observation_panels(task), action_panels(task)
-    panels = [*observed[:_MOST_OBSERVATIONS], *acted[:_MOST_ACTIONS], REWARD_PANEL]
+    panels = [*observed[:_OBSERVATIONS_SHOWN], *acted[:_ACTIONS_SHOWN], REWARD_PANEL]
     columns = min(_COLUMNS, len(panels))
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(3.5 * columns, 1.9 * rows + 0.6), layout="constrained")

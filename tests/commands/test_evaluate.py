@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import control
+import gymnasium
 import numpy as np
 import pytest
 import scored
@@ -74,7 +75,7 @@ def test_bad_requests_are_refused(words, remedy, capsys):
 
 
 @pytest.mark.slow
-def test_each_side_scores_what_it_scores_in_its_owners_loop(capsys):
+def test_each_candidate_scores_what_it_scores_in_its_owners_loop(capsys):
     """The policy's repeat and rate limit would cripple the controller."""
     save_idle_policy(action_repeat=6, max_action_change=(0.01,))
     words = ["evaluate", "policy.npz", "--against", "scored:Pi", "--episodes", "5", "--seed", "3", "--json"]
@@ -94,7 +95,7 @@ def test_a_rival_policy_plays_as_long_whatever_its_repeat():
     scores = d4pg.evaluate(tracking, 2, against=slow, MAX_EP_LENGTH=12, **ON_LAG)
     assert scores.against.tracking.level.iae == pytest.approx(scores.tracking.level.iae)
     assert (scores.episode_steps, scores.against.episode_steps) == (12, 3)
-    assert scores.difference.mean == pytest.approx(0, abs=1e-5)
+    assert scores.difference.mean == pytest.approx(0, abs=1e-5) and scores.stable and scores.against.stable
 
 
 @in_this_process
@@ -189,6 +190,7 @@ def test_an_unstable_loop_has_no_margins(seed):
         ({"wave": 15, "noise": 0.3}, Pid(2, 0.1), True),  # the valve swings, but because the load does
         ({"wave": 15}, Pid(8, 0.1), False),  # the load holds the loop's own swing to its beat
         ({"quantum": 0.5}, Pid(2, 0.1), True),
+        ({"quantum": 1, "length": 60}, Pid(9, 0.1), False),  # the sensor is too coarse to see a small bump
         ({"noise": 3}, Pid(2, 0.1), True),
         ({}, Pid(0.1, 0.05), True),  # too slow to settle in an episode
         ({}, Pid(-0.2, 0.1), False),
@@ -197,6 +199,37 @@ def test_an_unstable_loop_has_no_margins(seed):
 )
 def test_only_the_loops_own_movement_makes_it_unstable(plant, controller, stable):
     assert on_linear_loop(controller, plant).stable is stable
+
+
+class Pair(gymnasium.Env):
+    """Two loops side by side, of which the second has `rate` times the gain."""
+
+    dt, tracking = 1.0, {0: 1, 2: 3}
+    observation_space, action_space = gymnasium.spaces.Box(-np.inf, np.inf, (4,)), gymnasium.spaces.Box(0, 100, (2,))
+
+    def __init__(self, rate):
+        self.loops = [LinearLoop(noise=0.1), LinearLoop(noise=0.1, rate=0.1 * rate)]
+
+    def reset(self, *, seed=None, options=None):
+        return np.concatenate([loop.reset(seed=seed)[0] for loop in self.loops]), {}
+
+    def step(self, action):
+        first, second = (loop.step([valve]) for loop, valve in zip(self.loops, action, strict=True))
+        return np.r_[first[0], second[0]], first[1] + second[1], *first[2:]
+
+
+@in_this_process
+@pytest.mark.parametrize(("rate", "stable"), [(1, True), (3.5, False)])
+def test_one_unstable_loop_of_two_is_found(rate, stable):
+    assert on_linear_loop(lambda seen: 50 + 2 * (seen[1::2] - seen[::2]), {"rate": rate}, Pair).stable is stable
+
+
+@in_this_process
+def test_a_vector_environments_stability_is_tested():
+    def vector():
+        return gymnasium.vector.SyncVectorEnv([lambda: LinearLoop(noise=0.1)] * 2)
+
+    assert d4pg.evaluate(Pid(2, 0.1), 1, ENV=vector, TRACKING={0: 1}, NUM_AGENTS=1).stable is True
 
 
 @in_this_process

@@ -144,18 +144,19 @@ class StabilityTest:
         self._run = run
         *results, again = run([*plain, plain[0]])
         played = [(each, result.actions) for each, result in zip(plain, results, strict=True) if len(result.actions)]
-        self._actions = {each.scenario.seed: actions for each, actions in played}
+        self._actions = {each.scenario.seed or 0: actions for each, actions in played}
         still = run([replace(each, reference=_usual_action(actions), gain=0) for each, actions in played])
         self.held = {seed: result.observations for seed, result in zip(self._actions, still, strict=True)}
         # Only an episode that repeats itself, and that is off the bounds for long enough, shows a response to a bump.
-        is_repeatable = np.array_equal(again.actions, results[0].actions)
+        first = results[0].actions
+        is_repeatable = again.actions.shape == first.shape and np.allclose(again.actions, first, atol=1e-5)
         self._replays = [
             replace(each, reference=actions)
             for each, actions in played
             if is_repeatable and _is_free(actions).sum() >= max(6, len(actions) / 4)
         ]
 
-    def comes_to_rest(self, change: Json, actions: Mapping[int | None, np.ndarray] | None = None) -> bool | None:
+    def comes_to_rest(self, change: Json, actions: Mapping[int, np.ndarray] | None = None) -> bool | None:
         """Whether the loop does, with this gain or dead time. None if the episodes cannot show it.
 
         `actions` are those of some episodes on the changed plant, in half ranges and by their seeds.
@@ -180,7 +181,7 @@ class StabilityTest:
         is_long = len(stretch) >= max(len(replay.reference) / 3, DEAD_TIMES_TO_WATCH * max(2, replay.dead_time))
         steps = stretch if is_long else free
         small = self._response(replay, steps, _SMALL_BUMP)
-        if is_long and small.dies_away:
+        if is_long and small.dies_away and small.first > 1e-3:  # a coarse sensor may not have seen it at all
             return True
         large = self._response(replay, steps, _LARGE_BUMP)
         if large.last < _GONE or (small.dies_away and large.dies_away):
@@ -197,7 +198,7 @@ class StabilityTest:
         size = share * (min(moved, 1) if moved > 1e-4 else 1)
         # Unequal weights also excite a mode in which two actuators oppose each other, and a pulse that fades excites
         # every frequency. It points away from the nearer bound.
-        weights = np.random.default_rng(replay.scenario.seed).uniform(0.2, 1, reference.shape[1])
+        weights = 0.2 + np.random.default_rng(replay.scenario.seed).random(len(reference[0]))
         bump = np.zeros(reference.shape)
         bump[steps] = -np.copysign(size * weights / weights.max(), reference[steps].mean(0))
         bump[steps] *= np.exp(-30 * np.linspace(0, 1, len(steps)))[:, None]
@@ -207,7 +208,8 @@ class StabilityTest:
         steps = steps[steps < len(result.actions)]
         first, middle, last = np.array_split((result.actions[steps] - reference[steps] - bump[steps]) / size, 3)
         if reference.shape[1] > 1:  # spare actuators may come to rest at a new balance
-            middle, last = middle - last.mean(0), last - last.mean(0)
+            middle = middle - last.mean(0)
+            last = last - last.mean(0)
         return _Envelope(*(float(np.sqrt(np.mean(third**2, axis=0)).max()) for third in (first, middle, last)))
 
 
@@ -321,7 +323,10 @@ def find_margins(play: Callable[[Json], Performance], nominal: Performance, long
             good = bad
         while bad - good > 1:
             middle = (good + bad) // 2
-            good, bad = (middle, bad) if tolerates(middle) else (good, middle)
+            if tolerates(middle):
+                good = middle
+            else:
+                bad = middle
         return values[good]
 
     def gain_margin(sign: int) -> float:

@@ -71,6 +71,7 @@ class Candidate:
     preprocessing: Preprocessing
     stored: StoredPolicy | None = None  # None for a controller
     description: str = ""  # the PI's gains, in words
+    warnings: Sequence[str] = ()  # where the PI's tuning fell short
 
 
 @dataclass
@@ -191,8 +192,10 @@ def _tuned(candidate: Candidate, settings: Json) -> Candidate:
         pi = tuned_pi(candidate.source, candidate.preprocessing, timeout=timeout)
     except Refusal as refusal:
         raise NoPi(str(refusal)) from None
-    say(str(pi))
-    return dataclasses.replace(candidate, source=candidate.source.with_controller(pi), description=str(pi))
+    gains = str(dataclasses.replace(pi, warnings=[]))
+    say(gains)
+    source = candidate.source.with_controller(pi)
+    return dataclasses.replace(candidate, source=source, description=gains, warnings=pi.warnings)
 
 
 class Player:
@@ -264,7 +267,7 @@ def _assess(player: Player, request: Request, settings: Json) -> Assessment:
         )
 
     episodes = player.play(seeds, {}, traced)
-    notes = []
+    notes = list(player.candidate.warnings)
     if _workers_repeat_each_other(episodes, player, seeds):
         player.names = player.names[:1]
         episodes = player.play(seeds, {}, traced)
@@ -325,7 +328,7 @@ def _margins(found: Assessment, player: Player, request: Request) -> Margins:
 
 def _doubts(found: Assessment, settings: Json) -> Iterator[str]:
     """A sentence for each thing that makes the scores doubtful."""
-    name, stored = found.candidate.name, found.candidate.stored
+    name = found.candidate.name
     episodes = [episode for result in (found.nominal, *found.varied) for episode in result.episodes]
     if count := sum(episode.failed for episode in episodes):
         yield (
@@ -343,7 +346,7 @@ def _doubts(found: Assessment, settings: Json) -> Iterator[str]:
             f"MAX_EP_LENGTH can only shorten episodes, and the simulator ends them itself after {longest:,} steps. For "
             "longer ones, set its argument in ENV_KWARGS: max_episode_steps for a Gymnasium id, duration for a Loop."
         )
-    if stored:
+    if stored := found.candidate.stored:
         seen = [episode.trace.observations for episode in episodes if episode.trace and len(episode.trace.rewards)]
         if extremes := [extreme for each in seen for extreme in (each.min(0), each.max(0))]:
             yield from untrained_inputs(stored, np.array(extremes))

@@ -195,7 +195,8 @@ def verdict(both: Sequence[Assessment], scores: Scorecard) -> Verdict:
         whose = f"the {name}'s" if their_faults else "its"
         clauses = [*(f"{rival} {fault}" for fault in their_faults), f"{whose} {_difference(scores, rival, travel)}"]
     if faults:
-        grade, standing = "bad", "fails"
+        grade = "bad"
+        standing = "fails"
         clauses = [f"it {fault}" for fault in faults] + clauses
     elif "limits" in scores:
         clauses.append("it keeps every limit" + " on the nominal plant" * ("varied" in scores))
