@@ -31,19 +31,19 @@ from d4pg.config.params_file import parse_assignments
 from d4pg.console import notice, say
 from d4pg.control.signoff.scores import half_width
 from d4pg.control.signoff.summary import TextTable, percent, with_interval
-from d4pg.envs.naming import canonical_name, folder_name, name_of_callable, spec_of
+from d4pg.envs.naming import canonical_name, folder_name, modules_of, name_of_callable, spec_of
 from d4pg.envs.simulator import UNDECLARED_LIMIT
 from d4pg.errors import Refusal, RunFailed
 from d4pg.files import Json, lost_in_json, to_json, user_path, write_json
 from d4pg.machine import available_cores, available_memory
 from d4pg.networks import code_cache, startup
+from d4pg.pickling import Pickled
 from d4pg.policy.stored import policy_file
 from d4pg.redaction import redact_settings
 from d4pg.storage.folder import POLICIES, RESULT, read_json, refuse_if_held, runs_root
 from d4pg.training.outcome import short_path
 from d4pg.training.plan import Plan, as_json, make_plan
 from d4pg.training.workers import evaluation_kwargs
-from d4pg.user_code import Parcel
 
 _MOST_RUNS = 1000
 _BYTES_PER_RUN = 2e9
@@ -62,7 +62,7 @@ class SweepRun:
     varied: Json  # its values of the settings that the sweep varies
     seed: int
     folder: Path
-    packed: Parcel  # its settings and ENV's registration, so that it need not read a params file that may be edited
+    packed: Pickled  # its settings and ENV's registration, so that it need not read a params file that may be edited
     sources: Sources
     policy: str  # which is scored: "best" or "last"
     episodes: int
@@ -201,10 +201,13 @@ class Sweep:
         if key not in self._simulator_files:
             self._simulator_files[key] = files_of_simulator(plan)
         sources = Sources(self._simulator_files[key] + files_of_head_start(plan))
-        digest = _digest([d4pg.__version__, described, list(sources.digests.values())])
+        registration = None if callable(given["ENV"]) else spec_of(plan.env_name)
+        packed = Pickled.of((given, registration), "A setting", modules_of(plan.env_name, registration))
+        # A params file may change a constant in the simulator's module, which that module's file does not show.
+        constants = sorted(repr(change) for module in packed.modules for change in module.changed_constants.items())
+        digest = _digest([d4pg.__version__, described, list(sources.digests.values()), *constants])
         shown = redact_settings(varied | {"SHARED_KWARGS": plan.settings.SHARED_KWARGS})  # trackers show it
         label = re.sub(r"[^\w.=-]+", "_", "_".join(f"{name}={shown[name]}" for name in varied))[:60] or "run"
-        packed = Parcel.of((given, None if callable(given["ENV"]) else spec_of(plan.env_name)), "A setting")
         first = plan.settings.RANDOM_SEED
         folders = {seed: self.folder / f"{label}-{digest}-seed{seed}" for seed in range(first, first + seeds)}
         return [
@@ -297,7 +300,7 @@ def _describe(plan: Plan, given: Json) -> Json:
         described["registration"] = to_json(given["registration"])
     for name in described:
         if lost_in_json(given[name]):
-            described[name] = [described[name], hashlib.sha256(Parcel.of(given[name], name).forms[0]).hexdigest()]
+            described[name] = [described[name], hashlib.sha256(Pickled.of(given[name], name).forms[0]).hexdigest()]
     return described
 
 

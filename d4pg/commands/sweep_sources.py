@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import d4pg
 from d4pg.acting.evaluator import Evaluator
 from d4pg.acting.jobs import Describe, Work
 from d4pg.config.settings import Settings
@@ -17,15 +16,15 @@ from d4pg.envs import naming
 from d4pg.envs.simulator import SET_UP_SECONDS
 from d4pg.envs.source import EnvSource
 from d4pg.files import user_path
+from d4pg.pickling import Pickled
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.stored import policy_file
 from d4pg.runtime.supervisor import local_workers
 from d4pg.training.plan import Plan
 from d4pg.training.resuming import CODE_SETTINGS
 from d4pg.training.workers import evaluation_kwargs
-from d4pg.user_code import Parcel, find_callable, is_installed
+from d4pg.user_code import file_of, find_object, is_installed, is_ours
 
-_OUR_FOLDER = Path(d4pg.__file__).resolve().parent
 # A file of these kinds that an argument names may be the simulator's output, so it counts only if it is seen read.
 _OUTPUT_SUFFIXES = {"", ".log", ".out", ".txt", ".csv", ".tsv", ".json", ".jsonl", ".db", ".sqlite", ".h5", ".npz"}
 
@@ -80,7 +79,7 @@ def files_of_simulator(plan: Plan) -> list[Path]:
         _FileWatcher,
         [EnvSource.pack(plan.env_name, s.ENV, kwargs, s.CONTROLLER) for kwargs in arguments],
         Preprocessing.of(s),
-        Parcel.of(code_in(s), "A setting"),
+        Pickled.of(code_in(s), "A setting"),
         set(_files_named_in([arguments, registration and registration.kwargs])),
         _package_of(plan.env_name),
     )
@@ -95,7 +94,7 @@ class _FileWatcher:
 
     sources: list[EnvSource]
     preprocessing: Preprocessing
-    code: Parcel
+    code: Pickled
     named: set[Path]  # files and folders that the simulator's arguments name; native code may read them unseen
     package: str  # the one that defines the simulator; its modules count even if it is installed
     read: set[str] = dataclasses.field(default_factory=set)
@@ -106,7 +105,7 @@ class _FileWatcher:
         yield SET_UP_SECONDS
         for part in self.code.open():
             if isinstance(part, str):
-                find_callable(part, "A setting that takes code")
+                find_object(part, "A setting that takes code")
         for source in self.sources:
             with contextlib.closing(Evaluator(source, self.preprocessing, 0)) as evaluator:
                 yield from evaluator.run(job, None)
@@ -141,23 +140,15 @@ def _package_of(env_name: str) -> str:
 
 def _imported_files() -> dict[str, Path]:
     """The file of each module that this process has imported, by name, except d4pg's own and the main script."""
-    files = {}
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and name not in ("__main__", "__mp_main__"):
-            files[name] = Path(file).resolve()
-    return {name: file for name, file in files.items() if not _is_ours(file)}
+    files = {name: file_of(module) for name, module in list(sys.modules.items()) if not name.endswith("_main__")}
+    return {name: file for name, file in files.items() if file and not is_ours(file)}
 
 
 def _is_visible_in(path: Path, folder: Path) -> bool:
     """Whether `path` lies in `folder`, outside hidden folders and caches. The file system's root does not count."""
-    if not (folder.name and path.is_relative_to(folder)) or _is_ours(path):
+    if not (folder.name and path.is_relative_to(folder)) or is_ours(path):
         return False
     return not any(part.startswith(".") or part == "__pycache__" for part in path.relative_to(folder).parts)
-
-
-def _is_ours(path: Path) -> bool:
-    return path.is_relative_to(_OUR_FOLDER)
 
 
 def _files_named_in(value: object) -> Iterator[Path]:

@@ -12,8 +12,9 @@ from d4pg.cli import main
 from d4pg.commands import sweep as sweeping
 from d4pg.commands.sweep import Sweep, in_words
 from d4pg.commands.sweep_sources import Sources, files_of_simulator
+from d4pg.pickling import Pickled
 from d4pg.training.plan import make_plan
-from d4pg.user_code import Parcel
+from d4pg.user_code import import_file
 
 pytestmark = pytest.mark.slow
 
@@ -98,7 +99,7 @@ def test_the_policy_that_is_asked_for_is_scored(monkeypatch):
         (folder / "policies" / f"{name}.npz").write_text(name)
     monkeypatch.setattr(sweeping, "launch", lambda *_, **__: None)
     monkeypatch.setattr(sweeping, "evaluate", lambda file, *_, **__: {"mean": file.read_text()})
-    packed = Parcel.of(({"ENV": "plant.py:Plant"}, None), "")
+    packed = Pickled.of(({"ENV": "plant.py:Plant"}, None), "")
     best, last = (sweeping.SweepRun({}, 0, folder, packed, Sources([]), name, 2, None) for name in ("best", "last"))
     assert [run._train_and_score("")["mean"] for run in (best, last)] == ["best", "last"]
     (folder / "score.json").write_text(json.dumps({"mean": 1} | best._scoring()))
@@ -141,6 +142,16 @@ def test_runs_of_another_registration_are_not_reused(monkeypatch):
         return planned(monkeypatch, {"ENV": spec.id})[0].folder
 
     assert folder(1) == folder(1) != folder(5)
+
+
+def test_a_constant_that_the_params_file_changes_reaches_the_runs_and_sets_them_apart(monkeypatch):
+    Path("geared.py").write_text("import simulators\nGAIN = 1\ndef make(): return simulators.Tracking(GAIN)")
+    module = import_file(Path("geared.py"))
+    (before,) = planned(monkeypatch, {"ENV": "geared.py:make"})
+    module.GAIN = 5
+    (after,) = planned(monkeypatch, {"ENV": "geared.py:make"})
+    assert before.folder != after.folder
+    assert [name for state in after.packed.modules for name in state.changed_constants] == ["GAIN"]
 
 
 def test_files_that_are_read_from_a_named_folder_count(tmp_path_factory):
