@@ -11,18 +11,18 @@ class train_params:
     # Keyword arguments for the simulator.
     # ENV_KWARGS = {}
 
-    # The learning algorithm. Choices: "D4PG", "PPO", "A3C", "ACER".
+    # The learning algorithm: D4PG, DDPG, TD3, PPO, A3C, ACER, or a subclass of d4pg.Algorithm.
     # ALGO = "D4PG"
 
-    # A named set of values. Any setting that you give overrides it. Choices: "classic", "large", "big-machine",
-    # "far-sighted", "bold", "cautious".
+    # A named set of values. Any setting that you give overrides it. Choices: "paper", "classic", "large",
+    # "big-machine", "far-sighted", "bold", "cautious".
     # PRESET = None
 
     # The seed from which all of a run's random numbers derive.
     # RANDOM_SEED = 0
 
-    # The discount factor, for a horizon of 1 / (1 - DISCOUNT_RATE) steps. None: set from the plant's response.
-    # DISCOUNT_RATE = None
+    # The discount factor, for a horizon of 1 / (1 - DISCOUNT_RATE) steps.
+    # DISCOUNT_RATE = 0.99
 
     # Stop after this many environment steps. If no limit is set, a task's default budget applies.
     # MAX_ENV_STEPS = None

@@ -54,4 +54,4 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_learning(monkeypatch):
     """D4PG's updates are counted but not made. Tracing one takes seconds, which a test of the runtime can save."""
-    monkeypatch.setattr("d4pg.algorithms.d4pg.learner.D4PG.update", lambda *arguments: None)
+    monkeypatch.setattr("d4pg.algorithms.d4pg.D4PGLearner.update", lambda *arguments: None)

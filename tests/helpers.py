@@ -17,12 +17,12 @@ import pytest
 
 import d4pg
 from d4pg.acting.actors import LawActor
-from d4pg.acting.agent import Agent, with_vector_size
+from d4pg.acting.agent import Agent, extra_shapes, with_vector_size
 from d4pg.acting.episodes import finish
 from d4pg.acting.jobs import Collect
 from d4pg.acting.runner import Runner
-from d4pg.algorithms import algorithm
-from d4pg.config.settings import ALGOS, Settings
+from d4pg.algorithms.builtin import algorithm
+from d4pg.config.settings import Settings
 from d4pg.config.values import check_values
 from d4pg.envs import naming
 from d4pg.envs.naming import canonical_name
@@ -39,7 +39,8 @@ from d4pg.training.resuming import ARCHITECTURE
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
-__all__ = ["ALGOS", "finish"]
+__all__ = ["finish"]
+ALGOS = ("D4PG", "PPO", "A3C", "ACER")  # one for each learner
 ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), str(ROOT)])}
 QUICK = {"DENSE1_SIZE": 32, "DENSE2_SIZE": 32, "WARMUP_STEPS": 200, "NUM_EPS_EVAL": 2}
 
@@ -159,22 +160,25 @@ class Stepper(LawActor):
 class Rig:
     """One agent and one learner, with nothing between them."""
 
-    def __init__(self, packer=None, index=0, **given):
+    def __init__(self, adder=None, index=0, monitors=(), **given):
         given = check_values(Settings, {"NUM_AGENTS": 1, "REPLAY_MEM_SIZE": 5000, **given})
         s = resolve(given, "", stock=False)
         self.algorithm = copy.copy(algorithm(s.ALGO))
-        self.algorithm.packer = packer or self.algorithm.packer
+        self.algorithm.adder = adder or self.algorithm.adder
         source = source_of(s.ENV, **s.ENV_KWARGS).with_controller(s.CONTROLLER)
         simulators = source.make(Preprocessing.of(s))
         if simulators.actions.choices:
             finish(simulators.start({0: Scenario(0)}))  # which shows whether it has masks
         self.task = simulators.task
-        self.agent = Agent(source, self.task.preprocessing, s, index, np.random.SeedSequence(index), self.algorithm)
+        self.agent = Agent(
+            source, self.task.preprocessing, s, index, np.random.SeedSequence(index), self.algorithm, monitors
+        )
+        self.extras = extra_shapes(self.task, monitors)
         self.settings = with_vector_size(s, self.task)
 
     @functools.cached_property
     def learner(self):
-        return self.algorithm.make_learner(self.settings, self.task)
+        return self.algorithm.make_learner(self.settings, self.task, self.extras)
 
     def collect(self, steps=None, warm_up=False):
         job = Collect(steps or self.learner.schedule.job_steps, warm_up, discount=self.settings.discount)
@@ -202,7 +206,15 @@ class Rig:
     def stored(self):
         s, name = self.settings, canonical_name(self.settings.ENV)
         architecture = {key: as_json(s, name)[key] for key in ARCHITECTURE}
-        about = (s.ALGO, name, to_json(s.ENV_KWARGS), s.discount, {}, architecture, naming.provenance(name))
+        about = (
+            self.algorithm.name,
+            name,
+            to_json(s.ENV_KWARGS),
+            s.discount,
+            {},
+            architecture,
+            naming.provenance(name),
+        )
         return StoredPolicy(self.learner.policy_network(), self.task, *about)
 
     def save(self, path="policy.npz"):
@@ -234,7 +246,7 @@ def rollout_of(rewards, endings=""):
     first = np.vstack([[True], column[:-1] != " "])
     flags = (first, column == "t", ended, column != "x")
     before, after = (own.view([("vector", np.float32, (1,))])[..., 0] for own in (numbers, numbers + 0.5))
-    return Rollout(before, numbers, rewards, after, *flags, numbers, numbers[..., :0], 0 * rewards, numbers[..., :0])
+    return Rollout(before, numbers, rewards, after, *flags, numbers, numbers[..., :0])
 
 
 def rewritten(path, output="changed.npz", **changes):

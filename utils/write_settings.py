@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping
 from pathlib import Path
 
-from d4pg.algorithms import algorithm
+from d4pg.algorithms.builtin import algorithm
 from d4pg.commands.init import literal, meaning, params_template
 from d4pg.config.fields import Rule, rules
 from d4pg.config.presets import BUDGETS, DEFAULT_BUDGET, PRESETS

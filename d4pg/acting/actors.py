@@ -16,7 +16,7 @@ _ALMOST_ZERO = 1e-30
 
 
 class Actor(abc.ABC):
-    """Acts for each column of a batch of simulators. Its arrays are replaced at each step, never changed in place.
+    """Acts for each of a batch of simulators. Its arrays are replaced at each step, never changed in place.
 
     Attributes:
         observations: [count] records: what its next actions will be chosen from.
@@ -33,15 +33,15 @@ class Actor(abc.ABC):
         self.actions = self.applied = np.zeros((simulators.count, simulators.actions.size), np.float32)
 
     @abc.abstractmethod
-    def start(self, columns: np.ndarray, positions: np.ndarray) -> None:
-        """These columns have been reset. `positions` is [columns, numbers]: where their actuators stand, or NaN."""
+    def start(self, indices: np.ndarray, positions: np.ndarray) -> None:
+        """These simulators have been reset. `positions` is [indices, numbers]: where their actuators stand, or NaN."""
 
     @abc.abstractmethod
-    def act(self, columns: np.ndarray) -> None:
-        """Sets `actions` and `applied` for these columns. The other columns keep their `applied`."""
+    def act(self, indices: np.ndarray) -> None:
+        """Sets `actions` and `applied` for these simulators. The others keep their `applied`."""
 
-    def observe(self, columns: np.ndarray) -> None:  # noqa: B027
-        """These columns have taken a policy step."""
+    def observe(self, indices: np.ndarray) -> None:  # noqa: B027
+        """These simulators have taken a policy step."""
 
 
 class LawActor(Actor):
@@ -63,34 +63,34 @@ class LawActor(Actor):
         self._has_controller = is_users and simulators.make_controller is not None
         self._is_residual = preprocessing.residual is not None
 
-    def start(self, columns: np.ndarray, positions: np.ndarray) -> None:
-        self.law.reset(columns, positions)
+    def start(self, indices: np.ndarray, positions: np.ndarray) -> None:
+        self.law.reset(indices, positions)
         if self._asks_controller():
-            for column, position in zip(columns.tolist(), positions, strict=True):
-                _reset(self.simulators.controller(column), self.simulators, position)
-        self.observe(columns)
+            for index, position in zip(indices.tolist(), positions, strict=True):
+                _reset(self.simulators.controller(index), self.simulators, position)
+        self.observe(indices)
 
-    def act(self, columns: np.ndarray) -> None:
+    def act(self, indices: np.ndarray) -> None:
         self.actions = self.choose(self.observations)
-        if len(columns) == self.simulators.count:
+        if len(indices) == self.simulators.count:
             self.applied = self.law.apply(self.actions, self.observations)
         else:
             self.applied = self.applied.copy()
-            self.applied[columns] = self.law.apply(self.actions[columns], self.observations[columns], columns)
+            self.applied[indices] = self.law.apply(self.actions[indices], self.observations[indices], indices)
 
-    def observe(self, columns: np.ndarray) -> None:
+    def observe(self, indices: np.ndarray) -> None:
         simulators = self.simulators
-        is_all = len(columns) == simulators.count
-        frames = simulators.frames.copy() if is_all else simulators.frames[columns]
+        is_all = len(indices) == simulators.count
+        frames = simulators.frames.copy() if is_all else simulators.frames[indices]
         if self._asks_controller():
-            for row, column in enumerate(columns.tolist()):
-                suggestion = _ask(simulators.controller(column), simulators, column)
+            for row, index in enumerate(indices.tolist()):
+                suggestion = _ask(simulators.controller(index), simulators, index)
                 frames["suggestion"][row] = suggestion if suggestion.any() else _ALMOST_ZERO
         if is_all:
             self.observations = self.law.observe(frames)
         else:
             self.observations = self.observations.copy()
-            self.observations[columns] = self.law.observe(frames, columns)
+            self.observations[indices] = self.law.observe(frames, indices)
 
     def _asks_controller(self) -> bool:
         return self._has_controller and (self._is_residual or self.wants_advice())
@@ -129,9 +129,9 @@ class PolicyActor(LawActor):
         super().connect(simulators)
         self.memory = self.network.blank_memory(simulators.count)
 
-    def start(self, columns: np.ndarray, positions: np.ndarray) -> None:
-        super().start(columns, positions)
-        self.memory[columns] = 0
+    def start(self, indices: np.ndarray, positions: np.ndarray) -> None:
+        super().start(indices, positions)
+        self.memory[indices] = 0
 
     def choose(self, observations: np.ndarray) -> np.ndarray:
         actions, self.memory = self.network.act(observations, self.memory)
@@ -152,17 +152,17 @@ class ControllerActor(Actor):
         self._make_controller = make_controller
         self._controllers: dict[int, Controller] = {}
 
-    def start(self, columns: np.ndarray, positions: np.ndarray) -> None:
-        for column, position in zip(columns.tolist(), positions, strict=True):
-            if column not in self._controllers:
+    def start(self, indices: np.ndarray, positions: np.ndarray) -> None:
+        for index, position in zip(indices.tolist(), positions, strict=True):
+            if index not in self._controllers:
                 make = self._make_controller
-                self._controllers[column] = Controller(make()) if make else self.simulators.controller(column)
-            _reset(self._controllers[column], self.simulators, position)
+                self._controllers[index] = Controller(make()) if make else self.simulators.controller(index)
+            _reset(self._controllers[index], self.simulators, position)
 
-    def act(self, columns: np.ndarray) -> None:
+    def act(self, indices: np.ndarray) -> None:
         self.actions = self.applied = self.applied.copy()
-        for column in columns.tolist():
-            self.applied[column] = _ask(self._controllers[column], self.simulators, column)
+        for index in indices.tolist():
+            self.applied[index] = _ask(self._controllers[index], self.simulators, index)
 
 
 def _reset(controller: Controller, simulators: Simulators, position: np.ndarray) -> None:
@@ -170,8 +170,8 @@ def _reset(controller: Controller, simulators: Simulators, position: np.ndarray)
     controller.reset(simulators.actions.numbers_to_simulator(position[None])[0] if is_known else None)
 
 
-def _ask(controller: Controller, simulators: Simulators, column: int) -> np.ndarray:
+def _ask(controller: Controller, simulators: Simulators, index: int) -> np.ndarray:
     """The controller's action, from -1 to 1 or one-hot. It is not shown the mask, so a masked choice is replaced."""
     actions = simulators.actions
-    wanted = controller(simulators.observation(column), actions)
-    return actions.best_allowed(wanted[None], simulators.frames["mask"][[column]])[0] if actions.choices else wanted
+    wanted = controller(simulators.observation(index), actions)
+    return actions.best_allowed(wanted[None], simulators.frames["mask"][[index]])[0] if actions.choices else wanted

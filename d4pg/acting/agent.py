@@ -2,16 +2,18 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from d4pg.acting.actors import LawActor
 from d4pg.acting.episodes import describe, take_warnings
-from d4pg.acting.exploration import Exploration
-from d4pg.acting.hindsight import Hindsight
+from d4pg.acting.exploration import ExploringActor, Plugged
+from d4pg.acting.hindsight import Hindsight, obstacle
 from d4pg.acting.jobs import Collect, Describe, Episode, Report, Work
+from d4pg.acting.limits import monitors_of
+from d4pg.acting.measures import InfoSums
+from d4pg.acting.monitor import Monitor
 from d4pg.acting.randomise import TrainingScenarios, checked_ranges, notice_whole_numbers, try_ends
 from d4pg.acting.runaway import RunawayGuard
 from d4pg.acting.runner import Runner, Step
@@ -19,36 +21,18 @@ from d4pg.config.settings import Settings
 from d4pg.envs.lockstep import LockstepSimulators
 from d4pg.envs.simulator import SET_UP_SECONDS, Progress, Simulators
 from d4pg.envs.source import EnvSource
-from d4pg.errors import Refusal
-from d4pg.policy.actions import Actions
+from d4pg.errors import PartFailed, Refusal
 from d4pg.policy.graph import softmax
 from d4pg.policy.network import Network
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.task import Task
-from d4pg.replay.sequences import travel_charges
-from d4pg.replay.statistics import Tally
-from d4pg.replay.transitions import Rollout
+from d4pg.replay.statistics import RolloutStatistics
+from d4pg.replay.transitions import ExtraShapes, Rollout
 
-# For this long a controller is asked what it would do in the states that the policy reaches, as in DAgger.
-_ADVISED_UPDATES = 7500
+if TYPE_CHECKING:
+    from d4pg.algorithms.algorithm import Algorithm
+
 _MOST_FAILURES_IN_A_ROW = 100
-
-# Turns a rollout, and the network that acted (None in the warm-up), into what the learner takes.
-Packer = Callable[[Rollout, Network | None], object]
-
-
-class Equipment(Protocol):
-    """The parts of an agent that differ between algorithms."""
-
-    def exploration(
-        self, settings: Settings, agent: int, actions: Actions, rng: np.random.Generator
-    ) -> Exploration: ...
-
-    def packer(self, settings: Settings, task: Task) -> Packer: ...
-
-    def hindsight(self, settings: Settings, task: Task, rng: np.random.Generator) -> Hindsight | None: ...
-
-    def runaway_guard(self, settings: Settings, count: int) -> RunawayGuard | None: ...
 
 
 def with_vector_size(settings: Settings, task: Task) -> Settings:
@@ -56,37 +40,10 @@ def with_vector_size(settings: Settings, task: Task) -> Settings:
     return dataclasses.replace(settings, ENVS_PER_AGENT=task.vector_size) if task.vector_size else settings
 
 
-class _Explorer(LawActor):
-    """The job's network with exploration, or the warm-up's actions if it has none.
-
-    Attributes:
-        outputs: [count, size]: the network's logits or means at the latest step.
-        memory_before: its recurrent state before that step.
-    """
-
-    def __init__(self, exploration: Exploration, count: int, memory_size: int) -> None:
-        self._exploration = exploration
-        self._memory = self.memory_before = np.zeros((count, memory_size), np.float32)
-        self.outputs: np.ndarray | None = None
-
-    def take_job(self, job: Collect, network: Network | None) -> None:
-        self._job, self._network, self.outputs = job, network, None
-
-    def wants_advice(self) -> bool:
-        return self._job.warm_up or self._job.updates <= _ADVISED_UPDATES
-
-    def start(self, columns: np.ndarray, positions: np.ndarray) -> None:
-        super().start(columns, positions)
-        self._memory[columns] = 0
-        self._exploration.begin_episodes(columns)
-
-    def choose(self, observations: np.ndarray) -> np.ndarray:
-        if (network := self._network) is None:
-            return self._exploration.warm_up(observations)
-        self.memory_before = self._memory
-        features, self._memory = network.features(observations, self._memory)
-        self.outputs = network.outputs(features, observations)
-        return self._exploration.around(self.outputs, observations, network, self._job.noise_share)
+def extra_shapes(task: Task, monitors: Sequence[type[Monitor]]) -> ExtraShapes:
+    """The extras that an agent with these monitors keeps with each step."""
+    kinds = (*monitors_of(task), *monitors)
+    return {name: shape for kind in kinds for name, shape in kind.extra_shapes(task).items()}
 
 
 class Agent:
@@ -95,6 +52,8 @@ class Agent:
     Args:
         index: its number among the run's agents.
         seed: of its episodes, its exploration and its randomised plants.
+        algorithm: None if it is the user's own, which comes with the source's parts, as EXPLORATION does.
+        monitors: further ones, whose extras are kept with each step.
     """
 
     def __init__(
@@ -104,14 +63,21 @@ class Agent:
         settings: Settings,
         index: int,
         seed: np.random.SeedSequence,
-        equipment: Equipment,
+        algorithm: "Algorithm | None",
+        monitors: Sequence[type[Monitor]] = (),
     ) -> None:
-        self._source, self._preprocessing, self._settings = source, preprocessing, settings
-        self._index, self._name, self._equipment = index, f"agent {index}", equipment
-        self._seed, self._rng = seed, np.random.default_rng(seed)
+        self._source = source
+        self._preprocessing = preprocessing
+        self._settings = settings
+        self._index = index
+        self._name = f"agent {index}"
+        self._seed = seed
+        self._rng = np.random.default_rng(seed)
+        self._algorithm = algorithm
+        self._monitors = monitors
         self._simulators: Simulators | None = None
-        self._collector: _Collector | None = None
-        self._has_packed = False
+        self._writer: _RolloutWriter | None = None
+        self._has_added = False
 
     def run(self, job: Describe | Collect, network: Network | None) -> Work:
         s = self._settings
@@ -121,148 +87,166 @@ class Agent:
             self._simulators = self._source.make(self._preprocessing, self._index * s.envs_per_agent, render_mode)
             self._ranges = checked_ranges(s.RANDOMISE, self._source, self._simulators)
             yield None
-        if isinstance(job, Describe):
-            if self._index == 0:
-                notice_whole_numbers(self._ranges)
-            yield from try_ends(self._ranges, self._simulators)
-            return (yield from describe(self._simulators, self._rng, job.timed))
-        if self._collector is None:
-            self._collector = yield from self._set_up(self._simulators)
-        if self._guard:
-            task = self._simulators.task
-            self._guard.is_controlled = network is None and task.preprocessing.has_controller and bool(task.tracked)
-        rollout, infos, episodes, slots = yield from self._collector.collect(job, network)
-        if network is not None and not self._has_packed:  # the first time, a packer may compile
-            self._has_packed = True
-            yield SET_UP_SECONDS
-        if s.REWARD_CLIP:
-            np.clip(rollout.rewards, -s.REWARD_CLIP, s.REWARD_CLIP, out=rollout.rewards)
-        statistics, outliers = self._tally(rollout, job.discount)
-        relabelled = None
-        if self._hindsight:
-            relabelled, more = yield from self._hindsight(rollout, infos, self._simulators.envs[0].goals)
-            statistics += more
-        if job.travel_price:
-            rollout.rewards -= travel_charges(rollout.travel, rollout.valid, job.travel_price)
-        return Report(
-            steps=int(rollout.valid.sum()) + sum(episode.failed and episode.steps > 0 for episode in episodes),
-            slots=slots,
-            statistics=statistics,
-            experience=self._pack(rollout, network),
-            episodes=episodes,
-            warnings=take_warnings(self._simulators, self._name),
-            outliers=outliers,
-            warm_up=job.warm_up,
-            hindsight=relabelled,
-        )
+        if isinstance(job, Collect):
+            if self._writer is None:
+                yield from self._set_up(self._simulators)
+            return (yield from self._collect(job, network))
+        if self._index == 0:
+            notice_whole_numbers(self._ranges)
+        yield from try_ends(self._ranges, self._simulators)
+        return (yield from describe(self._simulators, self._rng, job.timed))
 
     def close(self) -> None:
         if self._simulators is not None:
             self._simulators.close()
 
-    def _set_up(self, simulators: Simulators) -> Progress["_Collector"]:
-        task, equipment, rng = simulators.task, self._equipment, self._rng
+    def _collect(self, job: Collect, network: Network | None) -> Progress[Report]:
+        """Takes the job's steps, and turns them into statistics and into what the learner takes."""
+        simulators, writer = self._simulators, self._writer
+        assert simulators is not None and writer is not None
+        simulators.set_attributes(job.attributes)
+        self._actor.take_job(job, network)
+        self._guard.is_warming_up = network is None
+        rollout = yield from writer.write(job.steps, job.seconds)
+        if limit := self._settings.REWARD_CLIP:
+            np.clip(rollout.rewards, -limit, limit, out=rollout.rewards)
+        statistics, outliers = self._statistics(rollout, job.discount)
+        relabelled = None
+        if self._hindsight:
+            relabelled, more = yield from self._hindsight(rollout, writer.infos, simulators.envs[0].goals)
+            statistics += more
+        for term in job.reward_terms:
+            rollout.rewards += term(rollout.extras, rollout.valid, job.reward_unit)
+        if network is not None and not self._has_added:  # the first time, an adder may compile
+            self._has_added = True
+            yield SET_UP_SECONDS
+        return Report(
+            steps=int(rollout.valid.sum()) + sum(episode.failed and episode.steps > 0 for episode in writer.episodes),
+            steps_with_resets=writer.steps_with_resets,
+            statistics=statistics,
+            experience=self._adder(rollout, network),
+            episodes=writer.episodes,
+            warnings=take_warnings(simulators, self._name),
+            outliers=outliers,
+            warm_up=job.warm_up,
+            hindsight=relabelled,
+        )
+
+    def _set_up(self, simulators: Simulators) -> Progress[None]:
+        task, rng = simulators.task, self._rng
         s = with_vector_size(self._settings, task)
         if task.vector_size:
             simulators = self._simulators = LockstepSimulators(simulators)
         else:
             yield from simulators.grow(s.envs_per_agent)
         yield SET_UP_SECONDS
-        count, memory_size = simulators.count, 2 * s.LSTM_SIZE if s.RECURRENT else 0
-        explorer = _Explorer(equipment.exploration(s, self._index, task.actions, rng), count, memory_size)
-        self._pack, self._hindsight = equipment.packer(s, task), equipment.hindsight(s, task, rng)
-        self._tally = Tally(task.observer, self._name)
-        seeds = rng.integers(2**31, size=count).tolist()
+        parts = self._source.open_parts() or {}
+        algorithm = self._algorithm or parts["ALGO"]()
+        exploration = algorithm.exploration(s, self._index, task.actions, rng)
+        if "EXPLORATION" in parts:
+            exploration = Plugged.of(parts["EXPLORATION"], rng, exploration)
+        self._actor = ExploringActor(exploration, simulators.count, 2 * s.LSTM_SIZE if s.RECURRENT else 0)
+        self._adder = algorithm.adder(s, task)
+        self._statistics = RolloutStatistics(task.observer, self._name)
+        self._hindsight = None
+        if algorithm.uses("HINDSIGHT") and s.HINDSIGHT is not False and not obstacle(task):
+            self._hindsight = Hindsight(task, s.stored_steps, bool(s.HINDSIGHT), s.REWARD_CLIP, rng)
+        self._guard = RunawayGuard(simulators)
+        monitors = [kind(simulators) for kind in self._monitors]
+        if algorithm.uses("CUT_RUNAWAYS") and s.CUT_RUNAWAYS:
+            monitors.append(self._guard)
+        if s.SUMMED_INFO:
+            monitors.append(InfoSums(simulators, s.SUMMED_INFO))
+        seeds = rng.integers(2**31, size=simulators.count).tolist()
         scenarios = TrainingScenarios(self._ranges, simulators, seeds, self._seed, s.REPRODUCIBLE)
-        self._guard = equipment.runaway_guard(s, count)
-        runner = Runner(simulators, explorer, scenarios, guard=self._guard)
+        runner = Runner(simulators, self._actor, scenarios, monitors=monitors)
+        self._writer = _RolloutWriter(simulators, runner, self._actor, extra_shapes(task, self._monitors))
+        self._writer.keeps_infos = self._hindsight is not None
+        self._writer.shows_simulator = s.RENDER and self._index == 0
         yield None
-        is_shown = s.RENDER and self._index == 0
-        return _Collector(simulators, runner, explorer, keeps_infos=self._hindsight is not None, is_shown=is_shown)
 
 
-class _Collector:
-    """Writes a runner's steps into rollouts."""
+class _RolloutWriter:
+    """Writes a runner's steps into rollouts.
 
-    def __init__(
-        self, simulators: Simulators, runner: Runner, explorer: _Explorer, keeps_infos: bool, is_shown: bool
-    ) -> None:
-        self._simulators, self._runner, self._explorer = simulators, runner, explorer
-        self._keeps_infos, self._is_shown = keeps_infos, is_shown
-        self._last_applied = explorer.applied
+    Attributes:
+        episodes: Those that ended in the latest rollout.
+        infos: Its infos, [rows][simulators], if it `keeps_infos`.
+        steps_with_resets: Its steps, and those that a vector environment spent on resets.
+    """
+
+    keeps_infos = False
+    shows_simulator = False
+
+    def __init__(self, simulators: Simulators, runner: Runner, actor: ExploringActor, extras: ExtraShapes) -> None:
+        self._simulators = simulators
+        self._runner = runner
+        self._actor = actor
+        self._extras = extras
         self._top_probabilities = np.zeros(simulators.count)  # summed over each episode so far
         self._failures_in_a_row = [0] * simulators.count
         self._fault: BaseException | None = None
 
-    def collect(self, job: Collect, network: Network | None) -> Progress[tuple[Rollout, list, list[Episode], int]]:
-        """Returns the rollout, its infos [rows][columns] if kept, the episodes that ended, and `Report.slots`."""
+    def write(self, steps: int, seconds: float | None) -> Progress[Rollout]:
+        """A rollout of `steps` steps, or of fewer if `seconds` pass first or the simulator raises an exception."""
         if self._fault:
             raise self._fault
-        simulators, count = self._simulators, self._simulators.count
-        rows, task = -(-job.steps // count), simulators.task
-        memory_size, limits = self._explorer.memory_before.shape[1], len(task.preprocessing.limits or ())
-        rollout = Rollout.blank(task.observer.blank(rows, count), task.actions.size, memory_size, limits)
-        applied, infos, slots = np.zeros_like(rollout.actions), [], 0
-        episodes: list[Episode] = []
-        deadline = time.monotonic() + (job.seconds or np.inf)
-        self._explorer.take_job(job, network)
+        count, task = self._simulators.count, self._simulators.task
+        rows = -(-steps // count)
+        memory_size = self._actor.memory_before.shape[1]
+        rollout = Rollout.blank(task.observer.blank(rows, count), task.actions.size, memory_size, self._extras)
+        self.episodes: list[Episode] = []
+        self.infos: list[list] = []
+        self.steps_with_resets = 0
+        deadline = time.monotonic() + (seconds or np.inf)
         for row in range(rows):
-            width = count if simulators.in_lockstep else min(count, job.steps - row * count)
+            width = count if self._simulators.in_lockstep else min(count, steps - row * count)
             try:
-                step = yield from self._runner.step(width)
-                self._write(step, rollout, row)
-            except Refusal:
+                self._write_row((yield from self._runner.step(width)), rollout, row)
+            except (Refusal, PartFailed):
                 raise
             except (Exception, SystemExit) as fault:
                 if not row:
                     raise
                 self._fault = fault  # what came before is good; the next job raises it, and the worker is replaced
                 break
-            applied[row], slots = step.applied, slots + width
-            episodes += step.episodes.values()
-            if self._keeps_infos:
-                infos.append([simulators.info(column) for column in range(count)])
+            self.steps_with_resets += width
             if time.monotonic() > deadline:
                 break
-        if row + 1 < rows:
-            rollout = rollout.map(lambda array: array[: row + 1])
-        rollout.travel[:] = self._travel(applied[: row + 1]) * (rollout.valid & ~rollout.first)
-        return rollout, infos, episodes, slots
+        return rollout.map(lambda array: array[: row + 1]) if row + 1 < rows else rollout
 
-    def _write(self, step: Step, rollout: Rollout, row: int) -> None:
-        explorer = self._explorer
-        if self._is_shown:
-            self._simulators.envs[0].show()
-        if explorer.outputs is not None:
-            rollout.outputs[row] = explorer.outputs
-            if explorer.memory_before.size:
-                rollout.memory[row] = explorer.memory_before
-        if is_one_choice := self._simulators.actions.is_one_choice:
+    def _write_row(self, step: Step, rollout: Rollout, row: int) -> None:
+        simulators, actor = self._simulators, self._actor
+        if self.shows_simulator:
+            simulators.envs[0].show()
+        if actor.outputs is not None:
+            rollout.outputs[row] = actor.outputs[:, : simulators.actions.size]
+            if actor.memory_before.size:
+                rollout.memory[row] = actor.memory_before
+        if simulators.actions.is_one_choice:
             self._top_probabilities += softmax(rollout.outputs[row]).max(-1) * step.valid
-        for column, episode in step.episodes.items():
-            self._count_failures(column, episode)
-            rollout.ended[row, column] = not episode.failed
-            rollout.terminated[row, column] = episode.ending == "terminated"
-            if is_one_choice:
-                episode.top_probability = float(self._top_probabilities[column] / max(1, episode.steps))
-                self._top_probabilities[column] = 0
-        rollout.observations[row], rollout.next_observations[row] = step.observations, step.next_observations
-        rollout.actions[row], rollout.rewards[row] = step.actions, step.learning_rewards
-        rollout.first[row], rollout.valid[row] = step.first, step.valid
-        if step.excess is not None:
-            rollout.excess[row] = step.excess
+        for index, episode in step.episodes.items():
+            self._note_episode(index, episode)
+            rollout.ended[row, index] = not episode.failed
+            rollout.terminated[row, index] = episode.ending == "terminated"
+        rollout.observations[row] = step.observations
+        rollout.actions[row] = step.actions
+        rollout.rewards[row] = step.learning_rewards
+        rollout.next_observations[row] = step.next_observations
+        rollout.first[row] = step.first
+        rollout.valid[row] = step.valid
+        for name, array in rollout.extras.items():
+            array[row] = step.extras[name]
+        self.episodes += step.episodes.values()
+        if self.keeps_infos:
+            self.infos.append([simulators.info(index) for index in range(simulators.count)])
 
-    def _count_failures(self, column: int, episode: Episode) -> None:
-        count = self._failures_in_a_row[column] = self._failures_in_a_row[column] + 1 if episode.failed else 0
+    def _note_episode(self, index: int, episode: Episode) -> None:
+        if self._simulators.actions.is_one_choice:
+            episode.top_probability = float(self._top_probabilities[index] / max(1, episode.steps))
+            self._top_probabilities[index] = 0
+        count = self._failures_in_a_row[index] = self._failures_in_a_row[index] + 1 if episode.failed else 0
         if count >= _MOST_FAILURES_IN_A_ROW:
             raise FloatingPointError(
                 f"{count} episodes in a row gave a non-finite number. The last: {self._simulators.warnings[-1]}"
             )
-
-    def _travel(self, applied: np.ndarray) -> np.ndarray:
-        """[rows, count]: each step's mean change of the applied action, in half ranges."""
-        actions = np.concatenate([self._last_applied[None], applied]).clip(-1, 1)
-        self._last_applied = applied[-1]
-        before, after = (part.reshape(-1, applied.shape[-1]) for part in (actions[:-1], actions[1:]))
-        changes = self._simulators.actions.by_head(lambda head, *pair: head.changes(*pair), before, after)
-        return changes.mean(-1).reshape(applied.shape[:2])

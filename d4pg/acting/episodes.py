@@ -10,6 +10,7 @@ import numpy as np
 from d4pg.acting.actors import Actor, RandomActor
 from d4pg.acting.jobs import Description, Episode
 from d4pg.acting.measures import Recorder
+from d4pg.acting.monitor import Monitor
 from d4pg.acting.runner import Runner, Step
 from d4pg.envs.scenario import Scenario
 from d4pg.envs.simulator import Progress, Simulators
@@ -27,6 +28,7 @@ def play(
     traced: bool = False,
     most_steps: int | None = None,
     watch: Callable[[Step], None] | None = None,
+    monitors: Sequence[Monitor] = (),
 ) -> Progress[list[Episode]]:
     """Plays one episode for each scenario, as many side by side as there are simulators. Returns them in order.
 
@@ -36,21 +38,21 @@ def play(
         watch: is called after each policy step.
     """
     waiting = deque(enumerate(scenarios))
-    playing: dict[int, int] = {}  # for each simulator's column, the index of the scenario that it is playing
+    playing: dict[int, int] = {}  # for each simulator, the number of the scenario that it is playing
     played: dict[int, Episode] = {}
 
-    def next_scenario(column: int) -> Scenario | None:
+    def next_scenario(index: int) -> Scenario | None:
         if not waiting:
             return None
-        playing[column], scenario = waiting.popleft()
+        playing[index], scenario = waiting.popleft()
         return scenario
 
     recorder = Recorder(simulators, traced, actor.acts_at_every_step)
-    runner = Runner(simulators, actor, next_scenario, most_steps, recorder=recorder)
+    runner = Runner(simulators, actor, next_scenario, most_steps, [*monitors, recorder])
     while len(played) < len(scenarios):
         step = yield from runner.step()
-        for column, episode in step.episodes.items():
-            played[playing[column]] = episode
+        for index, episode in step.episodes.items():
+            played[playing[index]] = episode
         if watch:
             watch(step)
     return [played[number] for number in range(len(scenarios))]
@@ -59,7 +61,7 @@ def play(
 def describe(simulators: Simulators, rng: np.random.Generator, timed: bool) -> Progress[Description]:
     """Takes a few random steps in the first simulator, so that one that does not fit shows before training starts."""
     scenario = Scenario(int(rng.integers(2**31)))
-    runner = Runner(simulators, RandomActor(rng), lambda column: None if column else scenario)
+    runner = Runner(simulators, RandomActor(rng), lambda index: None if index else scenario)
     times: list[tuple[float, float]] = []  # of each step, by the clock and on the processor
     while len(times) < _TRIAL_STEPS or (timed and len(times) < _TIMED_STEPS and np.sum(times[1:]) < _TIMED_SECONDS):
         clock, processor = time.perf_counter(), time.process_time()

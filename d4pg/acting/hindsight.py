@@ -31,7 +31,7 @@ def obstacle(task: Task) -> str | None:
 
 
 class Hindsight:
-    """Packs finished episodes into transitions with other goals, beside the algorithm's own packer.
+    """Packs finished episodes into transitions with other goals, beside the algorithm's own adder.
 
     Each spans one step, since the steps that followed were taken for the true goal.
 
@@ -48,7 +48,9 @@ class Hindsight:
         self._task, self._steps, self._reward_clip, self._rng = task, steps, reward_clip or np.inf, rng
         self._goal_space = dict(task.observation_space.parts)[_ACHIEVED]
         self._places = {key: _place_of(key, task) for key in (_ACHIEVED, _DESIRED)}
-        self._unfinished: dict[int, list[tuple[Rollout, list]]] = defaultdict(list)  # each column's steps and infos
+        self._unfinished: dict[int, list[tuple[Rollout, list]]] = defaultdict(
+            list
+        )  # each environment's steps and infos
         self._is_trusted: bool | None = True if insist else None  # None until the first episode has shown it
         self._lowest_winning_reward = np.inf  # with which reaching the goal has ended an episode
 
@@ -61,8 +63,8 @@ class Hindsight:
         transitions, statistics = [], Statistics()
         if self._is_trusted is False:
             return None, statistics
-        for column in range(rollout.valid.shape[1]):
-            for episode, episode_infos in self._finished_episodes(rollout, infos, column):
+        for index in range(rollout.valid.shape[1]):
+            for episode, episode_infos in self._finished_episodes(rollout, infos, index):
                 if relabelled := self._relabel(episode, episode_infos, goals):
                     transitions.append(one_step(relabelled, self._steps))
                     span = Span.of(relabelled.rewards)
@@ -72,16 +74,16 @@ class Hindsight:
                 yield None
         return joined(transitions) if transitions else None, statistics
 
-    def _finished_episodes(self, rollout: Rollout, infos: list[list], column: int) -> list[tuple[Rollout, np.ndarray]]:
-        """The episodes that ended in this column, each as a one-column rollout and an object array of infos."""
-        finished, rows = [], np.flatnonzero(rollout.valid[:, column])
-        for run in filter(len, np.split(rows, np.flatnonzero(rollout.first[rows, column]))):
-            if rollout.first[run[0], column]:
-                self._unfinished[column] = []
-            piece = rollout.map(lambda array: array[run, column : column + 1])  # noqa: B023
-            self._unfinished[column].append((piece, [infos[row][column] for row in run]))
+    def _finished_episodes(self, rollout: Rollout, infos: list[list], index: int) -> list[tuple[Rollout, np.ndarray]]:
+        """The episodes that ended in this environment, each as a rollout of its own and an object array of infos."""
+        finished, rows = [], np.flatnonzero(rollout.valid[:, index])
+        for run in filter(len, np.split(rows, np.flatnonzero(rollout.first[rows, index]))):
+            if rollout.first[run[0], index]:
+                self._unfinished[index] = []
+            piece = rollout.map(lambda array: array[run, index : index + 1])  # noqa: B023
+            self._unfinished[index].append((piece, [infos[row][index] for row in run]))
             if piece.ended[-1, 0]:
-                pieces = self._unfinished.pop(column)
+                pieces = self._unfinished.pop(index)
                 joined_infos = np.fromiter((info for _, piece_infos in pieces for info in piece_infos), object)
                 finished.append((Rollout.join([piece for piece, _ in pieces]), joined_infos))
         return finished
@@ -144,7 +146,7 @@ class Hindsight:
 
     def _won(self, goals: Goals, achieved: np.ndarray, infos: np.ndarray, last_reward: float) -> bool:
         """Whether an episode that terminated did so by reaching its goal."""
-        won = infos[-1].get("is_success") if isinstance(infos[-1], dict) else None
+        won = infos[-1].get("is_success", infos[-1].get("success")) if isinstance(infos[-1], dict) else None
         if won is None:
             won = last_reward >= _for_each(goals.reward, achieved[-1:], achieved[-1:], infos[-1:])[0]
         if won:

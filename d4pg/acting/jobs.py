@@ -1,6 +1,6 @@
 """The jobs that the main process sends to its workers, and the results that they return."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from d4pg.config.fields import Bounds, SignalPairs
 from d4pg.policy.spaces import Space
 from d4pg.policy.task import Task
 from d4pg.replay.statistics import Statistics
+from d4pg.replay.transitions import RewardTerm
 
 Work = Generator[float | None, None, Any]  # a running job; see `Worker.run` in runtime/contract.py
 
@@ -49,11 +50,14 @@ class Collect:
 
     steps: int
     warm_up: bool  # act with the controller or at random, unless the job comes with weights
+    progress: float = 0.0  # the share of the budget that is spent
     noise_share: float = 1.0  # the fraction of NOISE_SCALE to use
     seconds: float | None = None  # report early after this long, with fewer steps
     updates: int = 0  # the learner's update count when the job's weights were taken
     discount: float = 0.99
-    travel_price: float = 0.0  # to charge on the rewards that are packed, for each half range of travel
+    reward_terms: Sequence[RewardTerm] = ()  # to add to the rewards, for a learner that has no replay
+    reward_unit: float = 1.0
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # that callbacks have set on the simulators
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,14 @@ class Evaluate:
     discount: float = 0.99
     traced: bool = False  # also record a Trace of each episode
     plant: Mapping[str, Any] = field(default_factory=dict)  # changes to the plant, as in a Scenario
+    summed_info: bool | tuple[str, ...] | None = None  # the setting of that name
+
+
+@dataclass(frozen=True)
+class Film:
+    """A job: play one noise-free episode on a simulator that draws. The result is a GIF's bytes, or None."""
+
+    seed: int
 
 
 class Trace(NamedTuple):
@@ -102,7 +114,6 @@ class Episode:
     action_change: float | None = None  # the mean change of action per step, in half ranges
     saturated: float | None = None  # the share of actions that were at a bound
     tripped: bool | None = None  # every reward was a cost, and it terminated in a failure
-    highest_reward: float = 0.0
     chatter: float | None = None  # wasted travel per step, in half ranges
     rewards: np.ndarray | None = None  # of each step
     start: int = 0  # a checksum of the first observation
@@ -128,9 +139,9 @@ class Report:
     """An agent's answer to `Collect`."""
 
     steps: int
-    slots: int  # the steps, plus those that a vector environment spent on resets
+    steps_with_resets: int  # the steps, plus those that a vector environment spent on resets
     statistics: Statistics
-    experience: Any  # in the form that the algorithm's packer gives it
+    experience: Any  # in the form that the algorithm's adder gives it
     episodes: list[Episode]
     warnings: list[str]
     outliers: list[str] = field(default_factory=list)

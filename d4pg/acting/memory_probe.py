@@ -4,7 +4,6 @@ The simulator is driven at random. Ridge regressions then predict each observed 
 alone and with the past as well. Where the observation is the whole state, the past adds nothing.
 """
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,9 +15,11 @@ from d4pg.acting.runner import Runner
 from d4pg.envs.scenario import Scenario
 from d4pg.envs.simulator import Progress, Simulators
 from d4pg.policy.network import Network
+from d4pg.policy.parts import Memory
 from d4pg.policy.task import Task
 
-_STEPS, _LEAST_STEPS, _MOST_SECONDS = 1000, 200, 4.0
+PROBED_STEPS = 1000
+_LEAST_STEPS = 200
 _MOST_INPUTS = 48  # a regression on more would need more steps
 _LONGEST_HOLD = 64  # steps
 _RANDOM_FEATURES, _FOLDS, _RIDGE = 128, 4, 1e-3
@@ -61,54 +62,54 @@ def poles_for(span: float) -> tuple[float, ...]:
     return tuple(round(1 - 1 / float(steps), 4) for steps in np.geomspace(1, span, _POLES))
 
 
+def usual_poles() -> tuple[float, ...]:
+    return poles_for(_USUAL_SPAN)
+
+
 @dataclass(frozen=True)
 class MemoryProbe:
     """A job whose result is the poles of MEMORY's averages, or () for no memory.
 
     Attributes:
-        seed: Of the episodes and the random actions.
         forced: Memory is on in any case, as it also is with TRACKING, and the probe only sets its span.
-        timed: A slow simulator gets fewer steps. Without this, the result does not depend on the machine.
+        steps: To take. With none, it assumes the usual span.
     """
 
-    seed: int = 0
     forced: bool = False
-    timed: bool = True
+    steps: int = PROBED_STEPS
 
     def run(self, simulators: Simulators, network: Network | None = None) -> Progress[tuple[float, ...]]:
-        task, rng = simulators.task, np.random.default_rng(self.seed)
+        # Not the run's seed: every seed of an experiment must get the same networks.
+        task, rng = simulators.task, np.random.default_rng(0)
         span, past_helps = _USUAL_SPAN, False
-        if _can_be_probed(task):
-            steps = yield from _drive(simulators, rng, _MOST_SECONDS if self.timed else np.inf)
+        if _can_be_probed(task) and self.steps:
+            steps = yield from _drive(simulators, rng)
             if steps is not None:
                 span, past_helps = weigh_the_past(steps, rng)
         return poles_for(span) if past_helps or self.forced or task.tracked else ()
 
 
-def _drive(simulators: Simulators, rng: np.random.Generator, seconds: float) -> Progress[Transitions | None]:
+def _drive(simulators: Simulators, rng: np.random.Generator) -> Progress[Transitions | None]:
     """Holds each random action for k steps, with a chance of about 1 / k^2, so that every time scale is excited.
 
-    Returns None if the simulator is too slow to give enough steps.
+    Returns None if the simulator gives too few finite steps.
     """
     observer, actions = simulators.task.observer, simulators.actions
-    holds = np.minimum(1 / (1 - rng.random(_STEPS)), _LONGEST_HOLD).astype(int)
-    draws = iter(np.repeat(np.arange(_STEPS), holds).tolist())
-    options = rng.random((_STEPS, actions.size))  # the position of a continuous action, or a choice's preferences
+    holds = np.minimum(1 / (1 - rng.random(PROBED_STEPS)), _LONGEST_HOLD).astype(int)
+    draws = iter(np.repeat(np.arange(PROBED_STEPS), holds).tolist())
+    options = rng.random((PROBED_STEPS, actions.size))  # the position of a continuous action, or a choice's preferences
 
     def choose(observations: np.ndarray) -> np.ndarray:
         scores = (2 * options[[next(draws)] * len(observations)] - 1).astype(np.float32)
         return actions.asking_for(actions.best_allowed(scores, actions.allowed(observations)), observations)
 
     seeds = iter([int(rng.integers(2**31))])  # only the first reset is seeded: some simulators rebuild when they are
-    runner = Runner(simulators, ChoosingActor(choose), lambda column: None if column else Scenario(next(seeds, None)))
-    rows, started = [], time.monotonic()
-    for count in range(1, _STEPS + 1):
+    runner = Runner(simulators, ChoosingActor(choose), lambda index: None if index else Scenario(next(seeds, None)))
+    rows = []
+    for _ in range(PROBED_STEPS):
         step = yield from runner.step()
         if step.valid[0]:
             rows.append((step.observations[:1], step.applied[:1], step.next_observations[:1], step.first[:1]))
-        elapsed = time.monotonic() - started
-        if elapsed > seconds or (elapsed > seconds / 4 and elapsed / count > seconds / _LEAST_STEPS):
-            break
     if len(rows) < _LEAST_STEPS:
         return None
     observations, applied, following, first = map(np.concatenate, zip(*rows, strict=True))
@@ -131,8 +132,15 @@ def weigh_the_past(steps: Transitions, rng: np.random.Generator) -> tuple[int, b
     errors = {span: _held_out_error(np.hstack([linear, past]), changes) for span, past in pasts.items()}
     least = min(error.mean() for error in errors.values())
     span = next(span for span in _SPANS if errors[span].mean() <= least + _TIE)
-    without = np.minimum(_held_out_error(linear, changes), _held_out_error(nonlinear, changes))
-    with_past = np.minimum(errors[span], _held_out_error(np.hstack([nonlinear, pasts[span]]), changes))
+    # Here neighbouring steps go to different folds. Otherwise the present must extrapolate to states that it has not
+    # seen, and on any smooth nonlinear plant the last change alone predicts better.
+    order = np.argsort(np.arange(len(changes)) % _FOLDS, kind="stable")
+
+    def least_error(*more_inputs: np.ndarray) -> np.ndarray:
+        choices = (np.hstack([present, *more_inputs])[order] for present in (linear, nonlinear))
+        return np.minimum(*(_held_out_error(inputs, changes[order]) for inputs in choices))
+
+    without, with_past = least_error(), least_error(pasts[span])
     predictable = with_past < _MOST_UNEXPLAINED  # unlike a set-point's steps, or a sensor of pure noise
     before, after = without[predictable].sum(), with_past[predictable].sum()
     past_helps = after < _MOST_ERROR_LEFT * before and before - after > _LEAST_GAIN * predictable.sum()
@@ -140,12 +148,15 @@ def weigh_the_past(steps: Transitions, rng: np.random.Generator) -> tuple[int, b
 
 
 def _distances(steps: Transitions, poles: Sequence[float]) -> np.ndarray:
-    """[steps, numbers]: the features that `envs.features.Memory` gives with these poles."""
-    moves = np.diff(steps.signals, axis=0, prepend=steps.signals[:1])
-    distances, factors = np.zeros((len(moves), len(poles), moves.shape[1])), np.array(poles)[:, None]
-    for row in np.flatnonzero(~steps.first).tolist():
-        distances[row] = factors * distances[row - 1] + moves[row]
-    return distances.reshape(len(moves), -1)
+    """[steps, numbers]: the features that MEMORY gives with these poles."""
+    memory = Memory(poles, {"signals": steps.signals.shape[1]})
+    rows: list[np.ndarray] = []
+    for row, first in zip(steps.signals[:, None], steps.first, strict=True):
+        if first or not rows:
+            state = memory.start({"signals": row})
+        fields, state = memory.step({"signals": row}, state)
+        rows.append(fields["memory"])
+    return np.concatenate(rows)
 
 
 def _standardised(columns: np.ndarray) -> np.ndarray:
@@ -155,7 +166,7 @@ def _standardised(columns: np.ndarray) -> np.ndarray:
 
 
 def _held_out_error(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """For each standardised target, 1 - R squared of a ridge regression, over folds of consecutive steps."""
+    """For each standardised target, 1 - R squared of a ridge regression, over folds of consecutive rows."""
     inputs = np.column_stack([inputs, np.ones(len(inputs))])
     squares, products = inputs.T @ inputs + _RIDGE * np.eye(inputs.shape[1]), inputs.T @ targets
     misses = []

@@ -57,23 +57,23 @@ def notice_whole_numbers(ranges: Mapping[str, tuple[float, float]]) -> None:
 
 @dataclass
 class _Plant:
-    """The arguments that one column's simulator was made with."""
+    """The arguments that one simulator was made with."""
 
     arguments: dict[str, Any]
-    number: int  # how many plants the column had before this one
+    number: int  # how many plants the simulator had before this one
     episodes: int = 0
     drawn_at: float = field(default_factory=time.monotonic)
 
 
 class TrainingScenarios:
-    """Gives the scenario of a column's next episode.
+    """Gives the scenario of a simulator's next episode.
 
     The gain and the dead time are drawn for every episode. New arguments mean making the simulator again, so one that
     is slow to make keeps its arguments for several episodes.
 
     Args:
         ranges: from `checked_ranges`.
-        seeds: for each column's first reset. Later resets go unseeded, since a seed makes some simulators rebuild.
+        seeds: for each simulator's first reset. Later resets go unseeded, since a seed makes some simulators rebuild.
         reproducible: whether the clock must not decide how long arguments are kept.
     """
 
@@ -92,14 +92,14 @@ class TrainingScenarios:
         self._actuator_rng, self._argument_rng = map(np.random.default_rng, seed.spawn(2))
         self._plants: dict[int, _Plant] = {}
 
-    def __call__(self, column: int) -> Scenario:
-        seed, drawn = self._seeds.pop(column, None), _draw(self._actuator_ranges, self._actuator_rng)
+    def __call__(self, index: int) -> Scenario:
+        seed, drawn = self._seeds.pop(index, None), _draw(self._actuator_ranges, self._actuator_rng)
         if not self._argument_ranges:
             return Scenario(seed, drawn)
-        plant = self._plants.get(column)
+        plant = self._plants.get(index)
         if plant is None or self._is_due_for_new_arguments(plant):
             arguments = _draw(self._argument_ranges, self._argument_rng)
-            plant = self._plants[column] = _Plant(arguments, plant.number + 1 if plant else 0)
+            plant = self._plants[index] = _Plant(arguments, plant.number + 1 if plant else 0)
             seed = int(self._argument_rng.integers(2**31))  # a new simulator has not been seeded yet
         plant.episodes += 1
         return Scenario(seed, drawn | plant.arguments)

@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from d4pg.acting.exploration import between
 from d4pg.acting.jobs import Report
-from d4pg.algorithms.schedule import UpdateSchedule
+from d4pg.algorithms.algorithm import UpdateSchedule
 from d4pg.config.settings import Settings
-from d4pg.errors import Diverged
+from d4pg.errors import Diverged, Refusal
 from d4pg.files import Arrays, Json
 from d4pg.networks import startup
 from d4pg.policy.network import Network, Normaliser
@@ -22,13 +22,18 @@ from d4pg.policy.stored import StoredPolicy
 from d4pg.policy.task import Task
 from d4pg.replay.buffer import Replay
 from d4pg.replay.statistics import Moments, Statistics
-from d4pg.replay.transitions import Rollout
+from d4pg.replay.transitions import RewardTerm, Rollout
 
 _LEAST_INHERITED_STEPS = 20_000
-_FIRST_TRAVEL_WEIGHT = 0.02
 
 
-class Learner(abc.ABC):
+class BaseLearner(abc.ABC):
+    """Owns the networks, the statistics that scale their inputs, and the replay if there is one.
+
+    Attributes:
+        reward_terms: What is added to the simulator's rewards for learning. Without a replay, agents add them.
+    """
+
     replay: Replay | None = None
 
     def __init__(self, settings: Settings, task: Task, schedule: UpdateSchedule) -> None:
@@ -36,9 +41,9 @@ class Learner(abc.ABC):
         self.rng = np.random.default_rng(settings.RANDOM_SEED)
         if settings.REPRODUCIBLE and startup.gpu():  # there, sums have no fixed order
             tf.config.experimental.enable_op_determinism()
-        self.statistics, self.discount = Statistics(), settings.discount
-        # What a step that uses the whole of MAX_TRAVEL is charged, in standard deviations of the reward.
-        self.travel_weight = _FIRST_TRAVEL_WEIGHT
+        self.statistics = Statistics()
+        self.discount = settings.discount
+        self.reward_terms: list[RewardTerm] = []
         self._recorded: dict[str, list[float]] = defaultdict(list)
 
     @abc.abstractmethod
@@ -59,9 +64,20 @@ class Learner(abc.ABC):
         """The network that is evaluated and saved."""
         return self.acting_network()
 
+    def network_with_critic(self) -> Network:
+        """`policy_network`, with a critic that values actions even if no policy file can hold it."""
+        network = self.policy_network()
+        if network.critic is None or self.replay is None:
+            raise Refusal("This algorithm has no critic of actions that d4pg can read. Its Keras model is `critic`.")
+        return network
+
     @abc.abstractmethod
     def variables(self) -> dict[str, list[tf.Variable]]:
         """All that TensorFlow holds. The names and the order are part of the checkpoint format."""
+
+    @abc.abstractmethod
+    def keras_models(self) -> dict[str, Any]:
+        """The "actor" and the "critic" behind `policy_network`."""
 
     @abc.abstractmethod
     def summary(self) -> str: ...
@@ -110,11 +126,6 @@ class Learner(abc.ABC):
         fraction = between(1, s.LEARNING_RATE_END, progress)
         return np.array([s.ACTOR_LEARNING_RATE * fraction, s.CRITIC_LEARNING_RATE * fraction], np.float32)
 
-    def travel_price(self) -> float:
-        """The charge for each half range of travel, in the reward's unit. It is zero without MAX_TRAVEL."""
-        budget = self.settings.MAX_TRAVEL
-        return self.travel_weight * self.statistics.reward_unit() / budget if budget else 0.0
-
     def record(self, metrics: Mapping[str, SupportsFloat]) -> None:
         for name, value in metrics.items():
             number = float(value)
@@ -129,7 +140,7 @@ class Learner(abc.ABC):
 
     def snapshot(self) -> tuple[Json, Iterable[tuple[str, np.ndarray]]]:
         """The whole state, as JSON and arrays. Training may go on while the arrays are being read."""
-        arrays = {name: variable.numpy() for name, variable in self._named_variables()}
+        arrays = {name: np.array(variable.numpy()) for name, variable in self._named_variables()}
         for name, array in arrays.items():
             if not np.isfinite(array).all():
                 raise Diverged(f"{name} is not finite")
@@ -137,14 +148,12 @@ class Learner(abc.ABC):
             "rng": self.rng.bit_generator.state,
             "statistics": self.statistics.to_json(),
             "discount": self.discount,
-            "travel_weight": self.travel_weight,
         }
         return state, itertools.chain(arrays.items(), () if self.replay is None else self.replay.snapshot("replay"))
 
     def restore(self, state: Json, archive: Arrays) -> None:
         self.rng.bit_generator.state = state["rng"]
         self.statistics, self.discount = Statistics.from_json(state["statistics"]), state["discount"]
-        self.travel_weight = state["travel_weight"] or self.travel_weight
         for name, variable in self._named_variables():
             variable.assign(archive[name])
         if self.replay is not None:

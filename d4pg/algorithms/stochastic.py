@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from d4pg.algorithms.learner import Learner
-from d4pg.algorithms.schedule import UpdateSchedule
+from d4pg.algorithms.algorithm import UpdateSchedule, dense_sizes
+from d4pg.algorithms.learner import BaseLearner
 from d4pg.config.settings import Settings
 from d4pg.console import notice
 from d4pg.networks.builder import Builder, Tensors, normalise
 from d4pg.networks.distributions import ActionDistribution
 from d4pg.networks.heads import Heads
 from d4pg.networks.optimiser import Adam
-from d4pg.networks.sizes import dense_sizes
-from d4pg.policy import layers
+from d4pg.policy import graph
 from d4pg.policy.network import Network, Normaliser
 from d4pg.policy.stored import StoredPolicy
 from d4pg.policy.task import Task
@@ -85,22 +84,12 @@ class Forward:
         return tf.stack(outputs)
 
 
-@dataclasses.dataclass(frozen=True)
-class Architecture:
-    """The shape of an actor-critic."""
-
-    hidden_sizes: tuple[int, ...]
-    actor_network: object  # the user's widths or function, or None for `hidden_sizes`
-    critic_network: object
-    lstm_size: int | None  # None: no LSTM
-    final_layer_range: float  # the output layers start within this of zero
-    critic_outputs: int  # 1 for V, or one for each action for Q
-    critic_activation: str
-    critic_norm: str | None
-
-
 class ActorCritic:
     """Actor and critic are separate networks, except that they share an image encoder and an LSTM.
+
+    Args:
+        critic_outputs: 1 for V, or one for each action for Q.
+        critic_layers: the activation and the normalisation of the critic's hidden layers.
 
     Attributes:
         actor_weights: the trainable variables that shape the policy, the shared ones included.
@@ -108,27 +97,34 @@ class ActorCritic:
         variables: all of them, in the order of a Network's graphs, with `log_std` after the actor's.
     """
 
-    def __init__(self, shape: Architecture, task: Task, rng: np.random.Generator) -> None:
-        observer, self._actions = task.observer, task.actions
-        build = Builder(rng, shape.final_layer_range, orthogonal=True)
-        shared_sizes, head_sizes = shape.hidden_sizes[:0], shape.hidden_sizes
+    def __init__(
+        self,
+        settings: Settings,
+        task: Task,
+        critic_outputs: int,
+        critic_layers: tuple[str, str | None],
+        rng: np.random.Generator,
+    ) -> None:
+        s, observer = settings, task.observer
+        self._actions = task.actions
+        build = Builder(rng, s.FINAL_LAYER_INIT, orthogonal=True)
+        shared_sizes: tuple[int, ...] = ()
+        head_sizes: tuple[int, ...] = dense_sizes(s, task)
         if list(observer.encoders) == observer.for_actor == ["image_0"]:  # a lone image's encoder is deep enough
             head_sizes = ()
-        elif shape.lstm_size:  # the LSTM goes between the first hidden layer and the rest
+        elif s.RECURRENT:  # the LSTM goes between the first hidden layer and the rest
             shared_sizes, head_sizes = head_sizes[:1], head_sizes[1:]
         self.trunk = build.trunk(observer, "relu", sizes=shared_sizes)
-        self.lstm = build.lstm(self.trunk.output_size, shape.lstm_size) if shape.lstm_size else None
-        features = shape.lstm_size or self.trunk.output_size
-        actor, critic = (head_sizes if body is None else body for body in (shape.actor_network, shape.critic_network))
+        self.lstm = build.lstm(self.trunk.output_size, s.LSTM_SIZE) if s.RECURRENT else None
+        features = s.LSTM_SIZE if s.RECURRENT else self.trunk.output_size
+        actor, critic = (head_sizes if body is None else body for body in (s.ACTOR_NETWORK, s.CRITIC_NETWORK))
         self.actor = build.actor(task, actor, features, "tanh")
         critic_inputs = features + observer.width(observer.for_critic)
-        self.critic = build.head(
-            "CRITIC_NETWORK", critic, critic_inputs, shape.critic_outputs, shape.critic_activation, shape.critic_norm
-        )
+        self.critic = build.head("CRITIC_NETWORK", critic, critic_inputs, critic_outputs, *critic_layers)
         self.forward = Forward(task, self.trunk, self.actor, self.critic, self.lstm and self.lstm.call)
         self.log_std = tf.Variable(_FIRST_LOG_STD * self.forward.heads.continuous)
         self._lstm_weights = [weight.value for weight in self.lstm.weights] if self.lstm else []
-        self._lstm_graph = layers.lstm([weight.numpy() for weight in self._lstm_weights]) if self.lstm else None
+        self._lstm_graph = graph.lstm([weight.numpy() for weight in self._lstm_weights]) if self.lstm else None
         log_std = [self.log_std] if self.forward.heads.has_continuous else []
         self.actor_weights = self.trunk.trainable + self._lstm_weights + self.actor.trainable + log_std
         self.trainable = self.actor_weights + self.critic.trainable
@@ -157,36 +153,24 @@ class ActorCritic:
         self.log_std.assign(network.log_std)
 
 
-class StochasticLearner(Learner):
+class StochasticLearner(BaseLearner):
     """Holds an ActorCritic, its optimisers, and the experience that has arrived and awaits an update.
 
     The critic's unit is the spread of discounted returns, so that its outputs are near 1 whatever the rewards' size.
     """
 
-    critic_activation = "tanh"
-    critic_norm: str | None = None
+    critic_layers: tuple[str, str | None] = ("tanh", None)  # their activation and their normalisation
 
     def __init__(self, settings: Settings, task: Task, schedule: UpdateSchedule, critic_outputs: int = 1) -> None:
         super().__init__(settings, task, schedule)
-        self.architecture = Architecture(
-            hidden_sizes=dense_sizes(settings, task),
-            actor_network=settings.ACTOR_NETWORK,
-            critic_network=settings.CRITIC_NETWORK,
-            lstm_size=settings.LSTM_SIZE if settings.RECURRENT else None,
-            final_layer_range=settings.FINAL_LAYER_INIT,
-            critic_outputs=critic_outputs,
-            critic_activation=self.critic_activation,
-            critic_norm=self.critic_norm,
-        )
-        self.model = ActorCritic(self.architecture, task, self.rng)
+        self.model = ActorCritic(settings, task, critic_outputs, self.critic_layers, self.rng)
         if self.model.actor.differs_in_training() or self.model.critic.differs_in_training():
             notice(
                 f"{settings.ALGO} must learn on the policy that acted, so dropout and noise stay off, and batch "
                 "normalisation keeps its first statistics."
             )
-        self._actor_adam = Adam(self.model.actor_weights, _ADAM_EPSILON)
-        self._critic_adam = Adam(self.model.critic.trainable, _ADAM_EPSILON)
-        self._max_gradient_norm = settings.MAX_GRAD_NORM
+        self._actor_adam = Adam(self.model.actor_weights, _ADAM_EPSILON, max_norm=settings.MAX_GRAD_NORM)
+        self._critic_adam = Adam(self.model.critic.trainable, _ADAM_EPSILON, max_norm=settings.MAX_GRAD_NORM)
         self._is_warm_start = settings.START_FROM is not None
         self._longest_queue = settings.agents + 2
         self._arrived: list = []
@@ -213,8 +197,8 @@ class StochasticLearner(Learner):
             extra = tape.gradient(penalty, model.trainable, unconnected_gradients="zero")
             gradients = [gradient + more for gradient, more in zip(gradients, extra, strict=True)]
         split = len(model.actor_weights)
-        self._actor_adam.apply(tf.clip_by_global_norm(gradients[:split], self._max_gradient_norm)[0], rates[0])
-        self._critic_adam.apply(tf.clip_by_global_norm(gradients[split:], self._max_gradient_norm)[0], rates[1])
+        self._actor_adam.apply(gradients[:split], rates[0])
+        self._critic_adam.apply(gradients[split:], rates[1])
         model.actor.constrain()
         model.critic.constrain()
 
@@ -234,6 +218,9 @@ class StochasticLearner(Learner):
     def variables(self) -> dict[str, list[tf.Variable]]:
         adams = {"actor_adam": self._actor_adam.variables, "critic_adam": self._critic_adam.variables}
         return {"online": self.model.variables, **adams}
+
+    def keras_models(self) -> dict[str, Any]:
+        return {"actor": self.model.actor.model, "critic": self.model.critic.model}
 
     def summary(self) -> str:
         model = self.model

@@ -13,7 +13,7 @@ from d4pg.acting.hindsight import obstacle
 from d4pg.acting.jobs import Description, Episode, Work
 from d4pg.acting.randomise import checked_ranges, notice_whole_numbers
 from d4pg.acting.runner import Runner, Step
-from d4pg.algorithms import algorithm, taking
+from d4pg.algorithms.builtin import algorithm, taking
 from d4pg.config.fields import Ranges
 from d4pg.config.settings import Settings
 from d4pg.config.values import check_values
@@ -22,13 +22,12 @@ from d4pg.envs.simulator import SET_UP_SECONDS, UNDECLARED_LIMIT, Progress, Scen
 from d4pg.envs.source import EnvSource
 from d4pg.errors import Refusal, RunFailed
 from d4pg.files import Json
-from d4pg.policy.actions import Actions
-from d4pg.policy.heads import Continuous
+from d4pg.policy.actions import Actions, Continuous
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.task import Task
 from d4pg.replay.logs.demonstrations import read_demonstrations
 from d4pg.runtime.supervisor import local_workers
-from d4pg.training.fitting import notice_longer_limit, refuse_unfit_settings
+from d4pg.training.preparation import notice_longer_limit, refuse_unfit_settings
 from d4pg.training.resolve import resolve
 
 _TRIAL_STEPS = 5000

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from d4pg.acting.jobs import Trace
 from d4pg.commands.plot import COLOURS, as_plain_text, style_axes
-from d4pg.policy.signals import action_names
+from d4pg.policy.deployed import action_names
 from d4pg.policy.task import Task
 
 # More than these would not be legible.

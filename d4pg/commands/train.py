@@ -1,14 +1,23 @@
 """`d4pg train` and `d4pg.train`."""
 
 import gc
+import importlib.util
+import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import threadpoolctl
+
 from d4pg.files import Json
+from d4pg.runtime.processes import leave_if_imported_by_worker
 from d4pg.storage.tables import Row
-from d4pg.training import launch as core
+from d4pg.training.builtin_callbacks import OnEvaluation
+from d4pg.training.callbacks import Extension
+from d4pg.training.launch import Launch
 from d4pg.training.outcome import Result
+from d4pg.training.plan import make_plan
+from d4pg.training.signals import StopSignals
 
 
 def train(*, on_evaluation: Callable[[Row], object] | None = None, **settings: Any) -> Result:
@@ -31,11 +40,21 @@ def launch(
     hide: Sequence[str] = (),
     group: str | None = None,
 ) -> Result:
-    """`train`, with what the commands add.
+    """`train`, with the arguments of `Launch` that the commands add."""
+    leave_if_imported_by_worker()
+    callbacks = [OnEvaluation(on_evaluation)] if on_evaluation else []
+    # NumPy's own threads would spin on the cores that agents need.
+    with StopSignals() as signals, threadpoolctl.threadpool_limits(1, "blas"):
+        result = Launch(make_plan(given), started, signals, _extension(), callbacks, hide, group).run()
+    if signals.received:
+        raise KeyboardInterrupt if signals.received == signal.SIGINT else SystemExit(128 + signals.received)
+    return result
 
-    Args:
-        started: When the program began, by time.monotonic(). The run's seconds count from there.
-        hide: Modules that Keras is not to import, for a quicker start.
-        group: The name under which TRACKER shows this run together with others.
-    """
-    return core.launch(given, started, on_evaluation, hide, group)
+
+def _extension() -> Extension:
+    """Process control lies above training, which works without it: a fork may delete that package."""
+    if importlib.util.find_spec("d4pg.control") is None:
+        return Extension()
+    from d4pg.control.training import ProcessControl
+
+    return ProcessControl()

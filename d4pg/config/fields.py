@@ -79,7 +79,7 @@ def checked(settings_class: type, name: str, value: object) -> object:
     field = next(field for field in dataclasses.fields(settings_class) if field.name == name)
     rule: Rule = field.metadata["rule"]
     if rule.parse:
-        return None if value is None else rule.parse(name, value)
+        return field.default if value is None else rule.parse(name, value)
     if field.type is object:
         return value
     kinds = typing.get_args(field.type) or (field.type,)
@@ -164,6 +164,30 @@ def a_callable(name: str, value: object) -> object:
     if not (callable(value) or (isinstance(value, str) and ":" in value and "\0" not in value)):
         raise Refusal(f'{name} must be a callable, "module:name" or "file.py:name", not {value!r:.80}.')
     return value
+
+
+def name_or_code(*names: str) -> Callable[[str, object], object]:
+    """The parser of a setting that is one of `names`, in any case, or a class."""
+
+    def parse(name: str, value: object) -> object:
+        if callable(value) or (isinstance(value, str) and ":" in value):
+            return a_callable(name, value)
+        for choice in names:
+            if isinstance(value, str) and value.strip().lower() == choice.lower():
+                return choice
+        choices = ", ".join(f'"{choice}"' for choice in names)
+        raise Refusal(f'{name} must be one of {choices}, a class or "file.py:name", not {value!r:.80}.')
+
+    return parse
+
+
+def code_list(name: str, value: object) -> tuple:
+    """Objects, or their names as "file.py:name". A lone one stands for a list of one."""
+    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    for item in items:
+        if item is None or isinstance(item, str | int | float | dict | list | tuple):
+            a_callable(f"Each item of {name}", item)
+    return items
 
 
 def network(name: str, value: object) -> object:

@@ -1,42 +1,66 @@
 """Presets, and the one table of tasks known by name."""
 
+# Turns off everything that our recipe adds to the papers.
+PLAIN: dict[str, object] = {
+    "MEMORY": False,
+    "HINDSIGHT": False,
+    "CUT_RUNAWAYS": False,
+    "NORMALISE_OBSERVATIONS": False,
+    "WARMUP_STEPS": 1000,
+    "NOISE_SPREAD": 1.0,
+    "NOISE_CORRELATION": 0.0,
+    "NOISE_DECAY": 1.0,
+    "NOISE_END": 1.0,
+    "ATOM_SPACING": "even",
+    "QUADRATIC_UNITS": 0,
+    "CRITIC_ACTIVATION": "relu",
+    "ACTOR_LAYER_NORM": False,
+    "USE_LAYER_NORM": False,
+    "OPTIMISER": "adam",
+    "WEIGHT_DECAY": 0.0,
+    "LEARNING_RATE_END": 1.0,
+    "SMOOTHNESS": 0.0,
+    "SATURATION_PENALTY": 0.0,
+    "ACTOR_DELAY": 1,
+    "USE_TARGET_ACTOR": True,
+    "AVERAGE_POLICY": False,
+}
+_PUBLISHED = PLAIN | {
+    "BATCH_SIZE": 256,
+    "ACTOR_LEARNING_RATE": 1e-4,
+    "CRITIC_LEARNING_RATE": 1e-4,
+    "N_STEP_RETURNS": 5,
+    "NUM_ATOMS": 51,
+    "NOISE_SCALE": 0.3,
+}
+
 PRESETS: dict[str, dict[str, object]] = {
-    # The paper's algorithm, with the sizes and rates that D4PG scripts commonly use.
-    "classic": {
-        "ATOM_SPACING": "even",
-        "OPTIMISER": "adam",
-        "SMOOTHNESS": 0.0,
-        "SATURATION_MARGIN": 0.0,
-        "HINDSIGHT": False,
-        "NOISE_END": 1.0,
-        "WEIGHT_DECAY": 0.0,
-        "QUADRATIC_UNITS": 0,
-        "CRITIC_ACTIVATION": "relu",
-        "ACTOR_LAYER_NORM": False,
-        "DISCOUNT_RATE": 0.99,
+    # Barth-Maron et al. (2018), on the control suite. What the paper leaves open is as in DeepMind's Acme.
+    "paper": _PUBLISHED
+    | {
+        "ACTOR_NETWORK": (256, 256, 256),
+        "CRITIC_NETWORK": (512, 512, 256),
+        "ACTOR_LAYER_NORM": True,
+        "USE_LAYER_NORM": True,
+        "TARGET_UPDATE_PERIOD": 100,
+        "MAX_GRAD_NORM": 40.0,
+        "UPDATE_AGENT_STEPS": 1000,
+        "ENV_STEPS_PER_UPDATE": 8.0,
+        "PRIORITY_ALPHA": 1.0,
+        "PRIORITY_BETA_START": 1.0,
+    },
+    # The sizes and rates that D4PG scripts for TensorFlow 1 commonly use.
+    "classic": _PUBLISHED
+    | {
         "WARMUP_STEPS": 8000,
         "DENSE1_SIZE": 400,
         "DENSE2_SIZE": 300,
-        "BATCH_SIZE": 256,
-        "ACTOR_LEARNING_RATE": 1e-4,
-        "CRITIC_LEARNING_RATE": 1e-4,
-        "LEARNING_RATE_END": 1.0,
-        "N_STEP_RETURNS": 5,
-        "NUM_ATOMS": 51,
         "TAU": 0.001,
         "ENV_STEPS_PER_UPDATE": 1.0,
         "PRIORITY_ALPHA": 0.6,
         "PRIORITY_EPSILON": 1e-5,
-        "NOISE_SCALE": 0.3,
-        "NOISE_SPREAD": 1.0,
-        "NOISE_CORRELATION": 0.0,
+        "NOISE_DECAY": 0.9999,
         "UPDATE_AGENT_EP": 10,
-        "ACTOR_DELAY": 1,
-        "USE_TARGET_ACTOR": True,
-        "AVERAGE_POLICY": False,
-        "SATURATION_PENALTY": 0.0,
-        "USE_LAYER_NORM": False,
-        "NORMALISE_OBSERVATIONS": False,
     },
     # The networks that the biggest tasks get by default.
     "large": {"DENSE1_SIZE": 256, "DENSE2_SIZE": 256},
@@ -50,6 +74,8 @@ PRESETS: dict[str, dict[str, object]] = {
     # For bodies that fall easily. Returns over N real steps offset the critic's optimism.
     "cautious": {"N_STEP_RETURNS": 5, "NOISE_SCALE": 0.1},
 }
+
+D4PG_ONLY_PRESETS = ("paper", "classic")
 
 DEFAULT_BUDGET = 1_000_000
 

@@ -8,9 +8,10 @@ from d4pg.config.fields import MOST_UNITS, setting
 DEFAULT_DISCOUNT = 0.99
 IN_RUN_DIR = "<run>"  # the default of paths for which None means "write nothing"
 
-ALGOS = ("D4PG", "PPO", "A3C", "ACER")  # each has a folder of that name in algorithms/
+ALGOS = ("D4PG", "DDPG", "TD3", "PPO", "A3C", "ACER")  # see algorithms/builtin.py
+_USUAL_N_STEPS = 5
 
-_D4PG = ("D4PG",)
+_D4PG = ("D4PG",)  # and DDPG and TD3, which are forms of it
 _PPO = ("PPO",)
 _ACER = ("ACER",)
 _STOCHASTIC = ("PPO", "A3C", "ACER")
@@ -30,13 +31,14 @@ class Settings:
     SHARED_KWARGS: tuple[str, ...] | None = setting(
         None, "The names in ENV_KWARGS whose text may go into policy files, exports, reports and trackers.",
         parse=fields.texts)
-    ALGO: str = setting("D4PG", "The learning algorithm.", choices=ALGOS, fixed=True)
+    ALGO: object = setting(
+        "D4PG", f"The learning algorithm: {', '.join(ALGOS)}, or a subclass of d4pg.Algorithm.",
+        parse=fields.name_or_code(*ALGOS), fixed=True)
     PRESET: str | None = setting(None, "A named set of values. Any setting that you give overrides it.", fixed=True)
     RANDOM_SEED: int = setting(
         0, "The seed from which all of a run's random numbers derive.", low=0, high=2**64, fixed=True)
     DISCOUNT_RATE: float | None = setting(
-        None,
-        "The discount factor, for a horizon of 1 / (1 - DISCOUNT_RATE) steps. None: set from the plant's response.",
+        DEFAULT_DISCOUNT, "The discount factor, for a horizon of 1 / (1 - DISCOUNT_RATE) steps.",
         low=0, high=1, fixed=True)
     MAX_EP_LENGTH: int | None = setting(
         None, "Steps after which an episode is truncated. None: the simulator's own limit, or else 10,000.", low=1)
@@ -59,6 +61,8 @@ class Settings:
         None, "Keys of a Dict observation that only the critic sees.", parse=fields.texts, fixed=True)
     HINDSIGHT: bool | None = setting(
         None, "Hindsight experience replay. None: on if the simulator has Gymnasium's goal interface.", algos=_D4PG)
+    CUT_RUNAWAYS: bool = setting(
+        True, "End a training episode early when its cost grows far beyond what the task imposes.", algos=_D4PG)
     MAX_ACTION_CHANGE: tuple[float, ...] | None = setting(
         None, "A rate limit: the largest change of action per step, in its own units. A number, or one per actuator.",
         parse=fields.positive_numbers, fixed=True)
@@ -129,6 +133,12 @@ class Settings:
     BEST_BY: str | None = setting(
         None, 'Among policies with equal faults and excess travel, best.npz maximises this column of eval.csv, or '
         'minimises "-column". None: the mean return.')
+    SUMMED_INFO: bool | tuple[str, ...] | None = setting(
+        None, "Keys of info to sum over each episode, or True for all. Each is logged as info/KEY_sum.",
+        parse=fields.keys_or_flag)
+    VIDEO_EVERY: int | None = setting(
+        None, "Environment steps between videos of an evaluation episode, for TensorBoard and TRACKER. None: none.",
+        low=1)
 
     RUN_DIR: str | None = setting(None, "The run's folder. None: data/ENV/ALGO_n, with the next n.", heading="Files")
     RESUME: bool = setting(False, "Continue the run in RUN_DIR or, without one, the newest run of this ENV and ALGO.")
@@ -142,6 +152,20 @@ class Settings:
     SAVE_CKPT_STEP: int = setting(50_000, "Updates between checkpoints. Each also saves a numbered policy.", low=1)
     SAVE_CKPT_SECONDS: float = setting(300.0, "The longest time between checkpoints, in seconds.", above=0)
     KEEP_CKPTS: int = setting(3, "How many checkpoints are kept.", low=2)
+
+    CRITIC: object = setting(
+        "categorical", 'The kind of critic: "categorical", "scalar", "quantile", or a subclass of d4pg.Critic.',
+        parse=fields.name_or_code("categorical", "scalar", "quantile"), algos=_D4PG, fixed=True,
+        heading="Your own parts")
+    ACTOR_LOSSES: tuple | None = setting(
+        None, "Functions f(batch, networks), each of which returns a number to add to the actor's loss.",
+        parse=fields.code_list, algos=_D4PG)
+    CRITIC_LOSSES: tuple | None = setting(
+        None, "The same, for the critic's loss.", parse=fields.code_list, algos=_D4PG)
+    EXPLORATION: object = setting(
+        None, "A class, made as cls(rng), whose explore(actions, progress) replaces the noise after the warm-up.",
+        parse=fields.a_callable, algos=_D4PG)
+    CALLBACKS: tuple | None = setting(None, "Instances or subclasses of d4pg.Callback.", parse=fields.code_list)
 
     ACTOR_NETWORK: object = setting(
         None,
@@ -165,6 +189,8 @@ class Settings:
     CRITIC_LEARNING_RATE: float = setting(1e-3, "The critic's learning rate.", above=0)
     LEARNING_RATE_END: float = setting(
         0.1, "Both learning rates fall linearly to this fraction of their value over the budget.", low=0, high=1)
+    MAX_GRAD_NORM: float | None = setting(
+        None, "The actor's and the critic's gradients are each clipped to this norm. None: no clipping.", above=0)
     WARMUP_STEPS: int | None = setting(
         None,
         "Steps of random actions, or of CONTROLLER's, before the policy acts; at most a quarter of MAX_ENV_STEPS. "
@@ -176,7 +202,7 @@ class Settings:
         "The weight of the actor's penalty on changes of action, whatever the task's units. None: 4.",
         low=0, high=1e6, algos=_D4PG, heading="D4PG")
     ENV_STEPS_PER_UPDATE: float | None = setting(
-        None, "Environment steps collected for each gradient update. Lower it to learn more from each step.",
+        4.0, "Environment steps collected for each gradient update. Lower it to learn more from each step.",
         low=0.001, high=100_000, algos=_D4PG)
     REPLAY_MEM_SIZE: int | None = setting(
         None, "The replay buffer's capacity in steps. None: 1,000,000, or as many as fit in a quarter of the memory.",
@@ -186,8 +212,11 @@ class Settings:
         "The number of rewards that are summed before bootstrapping. None: a mix of 5 and 1, with fewer of 5 "
         "where exploration biases them.",
         low=1, high=500, algos=_D4PG, fixed=True)
+    NUM_CRITICS: int = setting(
+        1, "With 2, each target comes from the critic whose mean is lower.", low=1, high=2, algos=_D4PG, fixed=True)
     NUM_ATOMS: int = setting(
-        32, "The number of atoms in the critic's return distribution.", low=2, high=2001, algos=_D4PG, fixed=True)
+        32, "The number of atoms, or of quantiles, in the critic's return distribution.",
+        low=2, high=2001, algos=_D4PG, fixed=True)
     ATOM_SPACING: str = setting(
         "focused", '"focused" puts more atoms near the best return. Giving V_MIN or V_MAX implies "even".',
         choices=("focused", "even"), algos=_D4PG, fixed=True)
@@ -196,8 +225,9 @@ class Settings:
     V_MAX: float | None = setting(
         None, "The highest return of the critic's support. None: set from the returns seen.", algos=_D4PG, fixed=True)
     REWARD_SCALE: float | None = setting(
-        None, "Multiplies the rewards to which V_MIN and V_MAX apply. It is not needed without them. None: 1.",
-        above=0, algos=_D4PG, fixed=True)
+        None,
+        "Multiplies the rewards to which V_MIN and V_MAX apply, and those that a scalar or quantile critic learns. "
+        "None: 1 for the former, and found from the returns for the latter.", above=0, algos=_D4PG, fixed=True)
     PRIORITY_ALPHA: float = setting(
         0.3, "The exponent of prioritised replay. 0 samples uniformly.", low=0, high=1, algos=_D4PG, fixed=True)
     PRIORITY_BETA_START: float = setting(
@@ -224,12 +254,20 @@ class Settings:
     UPDATE_AGENT_EP: int | None = setting(
         None, "Agents take new weights after this many episodes. None: as soon as the learner has new ones.",
         low=1, algos=_D4PG)
+    UPDATE_AGENT_STEPS: int | None = setting(
+        None, "Agents take new weights after this many of their own steps. None: as UPDATE_AGENT_EP says.",
+        low=1, algos=_D4PG)
     OPTIMISER: str = setting(
         "soap", '"soap" is SOAP: Adam in the eigenbasis of each layer\'s preconditioner. "adam" is plain Adam.',
         choices=("soap", "adam"), algos=_D4PG, fixed=True)
     TAU: float = setting(
         0.05, "The share by which target networks move towards the online networks at each update.",
         above=0, high=1, algos=_D4PG)
+    TARGET_UPDATE_PERIOD: int | None = setting(
+        None, "Copy the online networks to the targets after this many updates, in place of TAU.", low=1, algos=_D4PG)
+    TARGET_NOISE: float = setting(
+        0.0, "The standard deviation of noise on the target's action, in half ranges. It is clipped at 2.5 times this.",
+        low=0, high=10, algos=_D4PG)
     ACTOR_DELAY: int = setting(2, "Critic updates per actor update.", low=1, high=1000, algos=_D4PG)
     USE_TARGET_ACTOR: bool = setting(
         False, "Bootstrap with the target actor's action, not the online actor's.", algos=_D4PG)
@@ -260,7 +298,6 @@ class Settings:
         2048, "Steps collected for each update: by all agents together for PPO, and by one agent for A3C and ACER.",
         low=1, high=1_000_000, algos=_STOCHASTIC, heading="PPO, A3C and ACER")
     ENTROPY_BONUS: float = setting(0.01, "The weight of the entropy bonus.", low=0, algos=_STOCHASTIC)
-    MAX_GRAD_NORM: float = setting(0.5, "Gradients are clipped to this global norm.", above=0, algos=_STOCHASTIC)
     GAE_LAMBDA: float = setting(
         0.95, "Lambda of generalised advantage estimation: 0 uses one step, and 1 the whole rollout.",
         low=0, high=1, algos=("PPO", "A3C"))
@@ -293,6 +330,11 @@ class Settings:
     def discount(self) -> float:
         """The discount factor at the start of a run."""
         return DEFAULT_DISCOUNT if self.DISCOUNT_RATE is None else self.DISCOUNT_RATE
+
+    @property
+    def stored_steps(self) -> int:
+        """The rewards that a row of the replay has room for."""
+        return self.N_STEP_RETURNS or _USUAL_N_STEPS
 
     @property
     def agents(self) -> int:

@@ -1,13 +1,7 @@
-"""How settings have changed between releases, so that older params files and checkpoints keep working.
-
-`runs/migrations.py` applies these tables to a checkpoint's settings, and `config/values.py` to what a user gives.
-
-Checking each name and value that a user gave, by itself.
-"""
+"""Checking each name and value that a user gave, by itself."""
 
 import difflib
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 from d4pg.config.fields import checked, rules
 from d4pg.config.presets import PRESETS
@@ -23,14 +17,6 @@ REMOVED_SETTINGS: tuple[str, ...] = (
     "REPLAY_MEM_REMOVE_STEP",
     "N_STEP_WINDOW",  # the share of n-step transitions follows their measured bias
 )
-
-# For a checkpoint that lacks one of these: the value with which it goes on as it was trained. A setting whose
-# default does that needs no entry.
-ADDED_SETTINGS: dict[str, object] = {"QUADRATIC_UNITS": 0, "MEMORY": False}
-
-# From a checkpoint's value to today's. It is applied on every resume, so it must leave today's values unchanged.
-CHANGED_SETTINGS: dict[str, Callable[[Any], object]] = {}
-
 
 # What other libraries and papers call our settings. These are only suggested, never accepted.
 _OTHER_NAMES = {
@@ -54,6 +40,9 @@ _OTHER_NAMES = {
     "RUN_DIR": ("OUTPUT", "OUTPUT_DIR", "SAVE_DIR"),
     "LOG_DIR": ("TENSORBOARD_LOG",),
     "DEVICE": ("GPU", "CUDA"),
+    "CALLBACKS": ("CALLBACK",),
+    "EXPLORATION": ("ACTION_NOISE",),
+    "TARGET_NOISE": ("TARGET_POLICY_NOISE",),
     "TRACKER": ("MLFLOW", "WANDB", "LOGGER"),
 }
 
@@ -69,7 +58,7 @@ def check_values(settings_class: type, given: Json) -> Json:
             values[name] = checked(settings_class, name, value)
         elif name not in removed:
             meant = " or ".join(_likely_meant(name.upper().replace("-", "_"), known))
-            advice = f"Did you mean {meant}?" if meant else "`d4pg init` writes a file that lists them."
+            advice = f"Did you mean {meant}?" if meant else "docs/settings.md lists them."
             raise Refusal(f"{name} is not a setting. {advice} (Give a helper of your own a lower-case name.)")
     if values.get("PRESET") is not None:
         values["PRESET"] = values["PRESET"].strip().lower()

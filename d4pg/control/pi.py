@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from d4pg.files import Json
-from d4pg.policy.signals import action_names
+from d4pg.policy.deployed import action_names
 from d4pg.policy.task import Task
 from d4pg.policy.tracking import Pid, PidGains
 

@@ -15,11 +15,9 @@ from d4pg.networks import user_networks
 from d4pg.networks.models import Layer, calls_in, layers_in, walk
 from d4pg.networks.tracking import has_tracking_output, tracking_output
 from d4pg.networks.translation import translate
-from d4pg.policy.graph import Graph
-from d4pg.policy.layers import LAYER_NORM_EPSILON
+from d4pg.policy.graph import LAYER_NORM_EPSILON, Graph
 from d4pg.policy.network import Normaliser
-from d4pg.policy.observations import Observer
-from d4pg.policy.task import Task
+from d4pg.policy.task import Observer, Task
 
 _ENCODED_SIZE = 128  # the features that an image becomes
 _SMALL_SIDE = 12  # pixels; an image is halved until it is this small
@@ -33,12 +31,19 @@ Tensors = dict[str, tf.Tensor]
 class Block:
     """A Keras functional model with one output, as a learner uses it.
 
-    `names` are its inputs' names in a policy file, and `setting` is the setting that a refusal blames.
+    `names` are its inputs' names in a policy file, and `setting` is the setting that a refusal blames. Unless it
+    `needs_graph`, it may have layers that a policy file cannot hold.
     """
 
-    def __init__(self, model: keras.Model, names: list[str], setting: str = "") -> None:
-        self.model, self.names = model, names
-        self._graph = translate(model, names, setting)
+    def __init__(self, model: keras.Model, names: list[str], setting: str = "", needs_graph: bool = True) -> None:
+        self.model = model
+        self._graph: Graph | None = None
+        with contextlib.nullcontext() if needs_graph else contextlib.suppress(Refusal):
+            graph = translate(model, names, setting)
+            if setting:  # it is the user's
+                user_networks.refuse_unless_equal(setting, model, graph.with_weights(model.get_weights()))
+            self._graph = graph
+        self.has_graph = self._graph is not None
         self.output_size: int = model.outputs[0].shape[-1]
         self.variables = [weight.value for weight in model.weights]
         self.trainable = [weight.value for weight in model.trainable_weights]
@@ -67,11 +72,12 @@ class Block:
 
     def to_graph(self) -> Graph:
         """The network with a copy of its present weights, in the form that runs without TensorFlow."""
+        assert self._graph is not None
         return self._graph.with_weights([variable.numpy() for variable in self.variables])
 
     def load(self, graph: Graph, name: str) -> None:
         """Takes the weights of START_FROM's network of this `name`, which must have the same shapes."""
-        ours, theirs = ([weight.shape for weight in network.weights] for network in (self._graph, graph))
+        ours, theirs = ([tuple(weight.shape) for weight in weights] for weights in (self.variables, graph.weights))
         if ours != theirs:
             raise Refusal(
                 f"START_FROM's {name} has weights of {theirs!s:.200}, and this run's has {ours!s:.200}. "
@@ -131,6 +137,7 @@ class Builder:
         norm: str | None = None,
         last: Callable[[Tensor, Tensor], Tensor] | None = None,
         quadratic_units: int = 0,
+        needs_graph: bool = True,
     ) -> Block:
         """An actor or a critic, from [batch, inputs] to [batch, outputs]: `body`, and then a linear layer.
 
@@ -154,10 +161,7 @@ class Builder:
             model = keras.Model(features, last(features, hidden) if last else final(hidden))
             if model.count_params() > _MOST_WEIGHTS:
                 raise Refusal(f"{setting} has {model.count_params():,} weights. Give it at most {_MOST_WEIGHTS:,}.")
-            block = Block(model, ["features"], setting)
-            if not isinstance(body, tuple | list):
-                user_networks.refuse_unless_equal(setting, model, block.to_graph())
-            return block
+            return Block(model, ["features"], "" if isinstance(body, tuple | list) else setting, needs_graph)
 
     def lstm(self, inputs: int, size: int) -> keras.layers.LSTMCell:
         """A cell of `size` units, for `inputs` features."""

@@ -10,9 +10,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from d4pg.policy.actions import Actions
+from d4pg.policy.actions import MASKED_LOGIT, Actions
 from d4pg.policy.graph import trace
-from d4pg.policy.heads import MASKED_LOGIT
 from d4pg.policy.task import Task
 
 

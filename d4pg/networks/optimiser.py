@@ -14,16 +14,34 @@ _STEPS_PER_SAMPLE, _STEPS_PER_TURN, _MEMORY = 32, 384, 0.95
 class Adam:
     """TensorFlow's fused kernel. Keras's own optimiser takes seconds longer to trace."""
 
-    def __init__(self, weights: Sequence[tf.Variable], epsilon: float = 1e-8, decay: float = 0.0) -> None:
-        """Each step shrinks kernels by `decay` times the rate, as AdamW does (Loshchilov and Hutter 2019)."""
-        self.weights, self._epsilon, self._decay = list(weights), epsilon, decay
+    def __init__(
+        self, weights: Sequence[tf.Variable], epsilon: float = 1e-8, decay: float = 0.0, max_norm: float | None = None
+    ) -> None:
+        """Each step shrinks kernels by `decay` times the rate, as AdamW does (Loshchilov and Hutter 2019).
+
+        Gradients are first clipped to the global norm `max_norm`, if that is given.
+        """
+        self.weights = list(weights)
+        self._epsilon = epsilon
+        self._decay = decay
+        self._max_norm = max_norm
         self.means = [_zeros(weight.shape) for weight in weights]
         self.squares = [_zeros(weight.shape) for weight in weights]
         self._steps = tf.Variable(0.0)
         self.variables = [*self.means, *self.squares, self._steps]
 
     def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
-        steps = self._steps.assign_add(1.0)
+        """One step, down these gradients of `weights`."""
+        if self._max_norm is not None:
+            gradients, _ = tf.clip_by_global_norm(gradients, self._max_norm)
+        self._step(gradients, rate, self._steps.assign_add(1.0))
+
+    def moments_of(self, weights: Sequence[tf.Variable]) -> list[tf.Variable]:
+        """The running means and mean squares of these weights' gradients."""
+        indices = [index for index, own in enumerate(self.weights) if any(own is weight for weight in weights)]
+        return [moments[index] for moments in (self.means, self.squares) for index in indices]
+
+    def _step(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, steps: tf.Tensor) -> None:
         powers = {"beta1_power": _BETA_1**steps, "beta2_power": _BETA_2**steps}
         fixed = {"beta1": _BETA_1, "beta2": _BETA_2, "epsilon": self._epsilon}
         for weight, mean, square, gradient in zip(self.weights, self.means, self.squares, gradients, strict=True):
@@ -44,8 +62,8 @@ class Soap(Adam):
     difference. Along these axes that difference has a step size of its own.
     """
 
-    def __init__(self, weights: Sequence[tf.Variable], decay: float = 0.0) -> None:
-        super().__init__(weights, decay=decay)
+    def __init__(self, weights: Sequence[tf.Variable], decay: float = 0.0, max_norm: float | None = None) -> None:
+        super().__init__(weights, decay=decay, max_norm=max_norm)
         sizes = {index: weight.shape[0] for index, weight in enumerate(weights) if weight.shape.rank == 2}
         sizes = {index: size for index, size in sizes.items() if size <= _MOST_TURNED_INPUTS}
         self._axes = {index: tf.Variable(np.eye(size, dtype=np.float32)) for index, size in sizes.items()}
@@ -56,8 +74,7 @@ class Soap(Adam):
             self.variables += group.values()
         self.variables.append(self._marks)
 
-    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
-        steps = self._steps.assign_add(1.0)
+    def _step(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, steps: tf.Tensor) -> None:
         size = rate * tf.sqrt(1 - _SOAP_BETA_2**steps) / (1 - _BETA_1**steps)
         for index, (weight, mean, square) in enumerate(zip(self.weights, self.means, self.squares, strict=True)):
             gradient, axes = gradients[index], self._axes.get(index)

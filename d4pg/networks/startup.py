@@ -73,14 +73,22 @@ def suits_xla(convolves: bool) -> bool:
     return not convolves  # on a CPU, TensorFlow's own convolutions are several times faster
 
 
+class _Hiding:
+    """An import hook under which the unwanted packages, and any of their modules not yet loaded, seem to be missing."""
+
+    def find_spec(self, name: str, *where: object) -> None:
+        if name.partition(".")[0] in _unwanted:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
 @contextlib.contextmanager
 def lean_imports() -> Iterator[None]:
     """Encloses the import of a large library, to hide unwanted modules from it and pause garbage collection.
 
     Such an import makes up to a million lasting objects. They are frozen, so that no later collection walks them.
     """
-    hidden = [name for name in _unwanted if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
+    hiding = _Hiding()
+    sys.meta_path.insert(0, hiding)
     was_collecting, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
@@ -90,8 +98,7 @@ def lean_imports() -> Iterator[None]:
             gc.freeze()
         if was_collecting:
             gc.enable()
-        for name in hidden:
-            del sys.modules[name]
+        sys.meta_path.remove(hiding)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import math
 import keras
 import numpy as np
 
-from d4pg.policy.action_maps import Absolute
+from d4pg.policy.parts import Absolute
 from d4pg.policy.task import Task
 
 _LEAST_GAIN = 0.25  # g goes up from here, so that integral action cannot vanish in part of the state space

@@ -1,9 +1,10 @@
 """Taking in a user's ACTOR_NETWORK or CRITIC_NETWORK. It must act as Keras runs it, or be refused."""
 
+import contextlib
 import random
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
@@ -82,20 +83,28 @@ def _perturbed(weight: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return weight + rng.uniform(-size, size, weight.shape).astype(np.float32)
 
 
-def _call(setting: str, function: Callable[..., object], features: keras.KerasTensor, seed: int) -> object:
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Fixes the first weights of the layers that are made within it. Keras seeds them from Python's generator."""
     state = random.getstate()
-    random.seed(seed)  # Keras seeds its layers from Python's generator
+    random.seed(seed)
     try:
-        if isinstance(function, keras.layers.Layer):  # each network needs weights of its own
-            function = type(function).from_config(function.get_config())
-        return function(features)
+        yield
+    finally:
+        random.setstate(state)
+
+
+def _call(setting: str, function: Callable[..., object], features: keras.KerasTensor, seed: int) -> object:
+    try:
+        with seeded(seed):
+            if isinstance(function, keras.layers.Layer):  # each network needs weights of its own
+                function = type(function).from_config(function.get_config())
+            return function(features)
     except Exception as error:
         raise Refusal(
             f"{setting} raised {type(error).__name__} on a Keras tensor of {features.shape}: {_briefly(error)}\n"
             "Make it a function of that one tensor, built from Keras layers."
         ) from None
-    finally:
-        random.setstate(state)
 
 
 def _briefly(error: Exception) -> str:

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from d4pg.errors import Diverged
-from d4pg.policy.actions import Actions
+from d4pg.policy.actions import MASKED_LOGIT, Actions
 from d4pg.policy.graph import Graph, softmax
-from d4pg.policy.heads import MASKED_LOGIT
 
 
 class Normaliser(NamedTuple):

@@ -1,7 +1,4 @@
-"""Sampling in proportion to priorities, a whole batch at a time.
-
-The replay that all agents fill.
-"""
+"""The prioritised replay that all agents fill, and its sum-tree."""
 
 import bisect
 import itertools
@@ -19,10 +16,15 @@ _ONES = np.ones(_BRANCHES, np.float32)
 # Multiplying by it gives, for each child, the sum of those before it.
 _SUMS_BEFORE = np.triu(np.ones((_BRANCHES, _BRANCHES), np.float32), 1)
 _LARGEST = 1e20
+_FRAMES_PER_STEP = 1.1  # an episode has one frame more than it has steps
+_SPARE_FRAMES = 1000
+_TREE_BYTES_PER_ROW = 5
+
+Fields = dict[str, np.ndarray]
 
 
 class SumTree:
-    """Parents are recomputed from their children, so rounding errors never add up."""
+    """Draws a whole batch in proportion to priorities. Parents are recomputed from children, so no error adds up."""
 
     def __init__(self, capacity: int) -> None:
         self._levels = []  # leaves first
@@ -62,19 +64,14 @@ class SumTree:
         return indices
 
 
-_FRAMES_PER_STEP = 1.1  # an episode has one frame more than it has steps
-_SPARE_FRAMES = 1000
-_TREE_BYTES_PER_ROW = 5
-
-Fields = dict[str, np.ndarray]
-
-
 def fields_of(records: np.ndarray) -> Fields:
     return {name: records[name] for name in records.dtype.names or ()}
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The form of a replay's rows, and of its images."""
+
     row_type: np.dtype
     frame_type: np.dtype | None = None
     steps_per_row: int = 1
@@ -119,6 +116,10 @@ class Replay:
         indices = self._tree.sample(batches * size, rng).reshape(size, batches).T[rng.permutation(batches)]
         weights = self._tree.priorities[indices] ** np.float32(-beta)
         return indices, weights / weights.mean(1, keepdims=True)
+
+    def oldest_first(self) -> np.ndarray:
+        """The indices of all rows, in the order in which they were added."""
+        return np.arange(self._ring.added - len(self), self._ring.added) % len(self._ring.rows)
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         return self._ring.rows.take(indices)

@@ -1,24 +1,25 @@
-"""An array that overwrites its oldest rows, and that can be saved while it goes on changing.
-
-Keeping each image once, however many stacks and transitions it is part of.
-"""
+"""Storing each image once: a ring of frames, to which the replay's rows refer by serial number."""
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from d4pg.files import Arrays
+from d4pg.policy.network import Network
 from d4pg.policy.task import Task
-from d4pg.replay.transitions import Rollout
+from d4pg.replay.transitions import Adder, Rollout
 
+FRAMES = "frames"  # the field of a stored observation that stands for all its cameras
 _CHUNK_BYTES = 4_000_000
 
 
 class Ring:
+    """An array that overwrites its oldest rows, and that can be saved while it goes on changing."""
+
     def __init__(self, capacity: int, dtype: DTypeLike) -> None:
         self.rows = np.zeros(capacity, dtype)  # pages cost memory only once written
         self.added = 0
@@ -68,17 +69,26 @@ class Ring:
                     self._owed[number] = self.rows[number * self._chunk : (number + 1) * self._chunk].copy()
 
     def restore(self, archive: Arrays, name: str) -> None:
+        """A stored field that the rows lack is dropped, and one that was not stored stays zero."""
         self.added = int(archive[f"{name}/added"])
         start = number = 0
         while start < len(self):
             chunk = archive[f"{name}/{number}"]
-            if chunk.dtype != self.rows.dtype or not len(chunk):
-                raise ValueError("its replay does not fit its settings")
-            self.rows[start : start + len(chunk)] = chunk
-            start, number = start + len(chunk), number + 1
+            if not len(chunk):
+                raise ValueError("its replay is cut short")
+            _copy_shared_fields(chunk, self.rows[start : start + len(chunk)])
+            start += len(chunk)
+            number += 1
 
 
-FRAMES = "frames"  # the field of a stored observation that stands for all its cameras
+def _copy_shared_fields(source: np.ndarray, target: np.ndarray) -> None:
+    if source.dtype == target.dtype:
+        target[:] = source
+        return
+    shared = [name for name in target.dtype.names or () if name in (source.dtype.names or ())]
+    if not shared or any(source.dtype[name] != target.dtype[name] for name in shared):
+        raise ValueError("its replay does not fit its settings")
+    target[shared] = source[shared]
 
 
 def stored_type(task: Task) -> np.dtype:
@@ -102,15 +112,15 @@ class Framed(NamedTuple):
     frame_count: int  # how many the agent has numbered, these included
 
 
-class FramePacker:
-    """Numbers an agent's frames, and lets another packer work on the numbers."""
+class FrameAdder:
+    """Numbers an agent's frames, and lets another adder work on the numbers."""
 
-    def __init__(self, packer: Callable[..., np.ndarray | None], task: Task) -> None:
-        self._packer, self._task, self._stack = packer, task, task.preprocessing.frame_stack
+    def __init__(self, adder: Adder, task: Task) -> None:
+        self._adder, self._task, self._stack = adder, task, task.preprocessing.frame_stack
         self._count = 0
         self._stacks: dict[int, list[int]] = {}  # the frame numbers in each environment's present stack
 
-    def __call__(self, rollout: Rollout, network: object = None) -> Framed:
+    def __call__(self, rollout: Rollout, network: Network | None = None) -> Framed:
         cameras, frames = self._task.observer.cameras, []
 
         def number(observation: np.ndarray) -> int:
@@ -118,14 +128,14 @@ class FramePacker:
             return self._count + len(frames) - 1
 
         before, after = (self._without_images(batch) for batch in (rollout.observations, rollout.next_observations))
-        for row, column in zip(*np.nonzero(rollout.valid), strict=True):
-            if rollout.first[row, column]:
-                self._stacks[column] = [number(rollout.observations[row, column])] * self._stack
-            before[FRAMES][row, column] = self._stacks[column]
-            self._stacks[column] = [*self._stacks[column][1:], number(rollout.next_observations[row, column])]
-            after[FRAMES][row, column] = self._stacks[column]
+        for row, index in zip(*np.nonzero(rollout.valid), strict=True):
+            if rollout.first[row, index]:
+                self._stacks[index] = [number(rollout.observations[row, index])] * self._stack
+            before[FRAMES][row, index] = self._stacks[index]
+            self._stacks[index] = [*self._stacks[index][1:], number(rollout.next_observations[row, index])]
+            after[FRAMES][row, index] = self._stacks[index]
         self._count += len(frames)
-        rows = self._packer(dataclasses.replace(rollout, observations=before, next_observations=after), network)
+        rows = self._adder(dataclasses.replace(rollout, observations=before, next_observations=after), network)
         return Framed(rows, np.array(frames, frame_type(self._task)), self._count)
 
     def _without_images(self, observations: np.ndarray) -> np.ndarray:

@@ -1,31 +1,15 @@
-"""What PPO, A3C and ACER make of rewards: the charge for travel, and advantages.
-
-What PPO's and A3C's agents work out from a rollout, with the weights that acted.
-
-Rollouts into sequences of a fixed length.
-"""
+"""What the agents of PPO, A3C and ACER make of a rollout: advantages, and sequences of a fixed length."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from d4pg.policy.network import Network, Normaliser
-from d4pg.policy.task import Task
-from d4pg.replay.frames import stored_type
-from d4pg.replay.transitions import Rollout, padded
+from d4pg.replay.transitions import ExtraShapes, Rollout, padded
 
 # PPO, A3C and ACER bound a TD error at this many times the spread of returns. That is far beyond any real error, and
 # keeps a simulator's glitch from overflowing a gradient, whose clipping then limits the harm.
 LARGEST_TD_ERROR = 1000.0
-
-
-def travel_charges(travel: np.ndarray, valid: np.ndarray, price: float) -> np.ndarray:
-    """What to subtract from each step's reward under MAX_TRAVEL: `price` for each half range of `travel`.
-
-    Travel is measured from its mean over the `valid` steps. That leaves the values at the size for which the critic is
-    scaled, however much exploration travels, and gives a policy no reason to end its episodes early.
-    """
-    return price * (travel - travel[valid].sum() / max(1, int(valid.sum()))) * valid
 
 
 def generalised_advantages(
@@ -67,7 +51,7 @@ class Estimates(NamedTuple):
     normalisers: dict[str, Normaliser]  # that the agent acted with
 
 
-class AdvantagePacker:
+class AdvantageAdder:
     """Adds advantages and value targets to a rollout. The random warm-up, which has no network, gives nothing."""
 
     def __init__(self, discount: float, gae_lambda: float) -> None:
@@ -114,29 +98,34 @@ def cut(array: np.ndarray, length: int) -> np.ndarray:
     return whole.swapaxes(0, 1).reshape(len(whole) // length * array.shape[1], length, *array.shape[2:])
 
 
-def sequence_type(task: Task, length: int) -> np.dtype:
+def sequence_type(observation: np.dtype, action_size: int, length: int, extras: ExtraShapes) -> np.dtype:
     """One row of ACER's replay. A sequence may span episodes: `stops` says where."""
     fields = [
-        *((name, stored_type(task), (length,)) for name in ("observations", "next_observations")),
-        ("outputs", np.float32, (length, task.actions.size)),  # the behaviour policy's logits
+        *((name, observation, (length,)) for name in ("observations", "next_observations")),
+        ("outputs", np.float32, (length, action_size)),  # the behaviour policy's logits
         ("actions", np.int32, (length,)),
         ("rewards", np.float32, (length,)),
         *((name, bool, (length,)) for name in ("terminated", "stops", "valid")),
-        ("travel", np.float32, (length,)),
+        *((name, np.float32, (length, *shape)) for name, shape in extras.items()),
     ]
     return np.dtype(fields, align=True)
 
 
-class SequencePacker:
-    def __init__(self, task: Task, length: int) -> None:
-        self._row_type, self._length = sequence_type(task, length), length
+class SequenceAdder:
+    """Cuts a rollout into rows of ACER's replay. The random warm-up, which has no network, gives nothing."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
 
     def __call__(self, rollout: Rollout, network: object) -> np.ndarray | None:
         if network is None:
             return None
         rollout = rollout.padded(len(rollout.valid) + -len(rollout.valid) % self._length)
-        fields = {**vars(rollout), "stops": rollout.stops(), "actions": rollout.actions.argmax(-1)}
-        rows = np.zeros(rollout.valid.size // self._length, self._row_type)
-        for name in self._row_type.names or ():
+        fields = {**vars(rollout), **rollout.extras, "stops": rollout.stops(), "actions": rollout.actions.argmax(-1)}
+        row_type = sequence_type(
+            rollout.observations.dtype, rollout.actions.shape[2], self._length, rollout.extra_shapes
+        )
+        rows = np.zeros(rollout.valid.size // self._length, row_type)
+        for name in row_type.names or ():
             rows[name] = cut(fields[name], self._length)
         return rows

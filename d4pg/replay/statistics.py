@@ -1,12 +1,4 @@
-"""Keeping a glitch out of the running statistics, which never forget.
-
-Stored experience is never altered. Only the copy that goes into the statistics is winsorised: values far outside the
-central quantiles are pulled in to a bound.
-
-Running statistics of observations and rewards, from which the normaliser and the critic's support are made.
-
-From a stream of rollouts to robust statistics, and to warnings of absurd values.
-"""
+"""Robust running statistics of observations and rewards, which give the normaliser and the critic's support."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -15,7 +7,7 @@ import numpy as np
 
 from d4pg.files import Json
 from d4pg.policy.network import Normaliser
-from d4pg.policy.observations import Observer
+from d4pg.policy.task import Observer
 from d4pg.replay.transitions import Rollout
 
 _SAMPLE_SIZE = 1024
@@ -23,6 +15,7 @@ _TAIL = 0.01  # the share of the sample, on each side, that does not count towar
 _REACH = 3.0  # the bounds lie this many usual ranges outside it
 _ABSURD = 300.0  # usual ranges; a crash's penalty is rarely further out
 _ABSURD_AT_REST = 1e5  # in the signal's own unit, for a signal that has no usual range to judge by
+CLIP = 10.0  # standard deviations, beyond which a network's input saturates
 
 
 class UsualRange:
@@ -85,9 +78,6 @@ class RecurringExtremes:
 
     def bounds(self) -> tuple[float, float]:
         return float(self._lowest[-1]), float(self._highest[0])
-
-
-CLIP = 10.0  # standard deviations, beyond which a network's input saturates
 
 
 @dataclass(frozen=True)
@@ -193,7 +183,7 @@ class RunningReturns:
 
 @dataclass(frozen=True)
 class Statistics:
-    """What a `Tally` makes of some steps. The sum of two is that of all their steps."""
+    """What a `RolloutStatistics` makes of some steps. The sum of two is that of all their steps."""
 
     observations: dict[str, Moments] = field(default_factory=dict)  # by field
     rewards: Moments = field(default_factory=Moments)
@@ -244,7 +234,7 @@ class Statistics:
         )
 
 
-class Tally:
+class RolloutStatistics:
     """Summarises the rollouts of one agent, or of the logs. `source` names it in warnings."""
 
     def __init__(self, observer: Observer, source: str) -> None:

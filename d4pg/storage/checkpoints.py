@@ -26,12 +26,13 @@ class Header:
     task: Json
     counters: Json
     progress: float  # of the learning-rate and noise schedules, from 0 to 1
-    credit: float  # the rate limiter's: steps collected and not yet matched by updates
+    steps_ahead: float  # the rate limiter's: steps collected and not yet matched by updates
     best_return: float | None
     replay_size: int
     learner: Json
-    evidence: Json  # for the run's findings
-    pi: Json | None = None  # the PI controller that was tuned for the run
+    history: Json  # for the run's findings
+    callbacks: Json  # the state of each, by the name of its class
+    attributes: Json  # that callbacks have set on the simulators
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """TensorBoard's event files."""
 
+import struct
 import time
 from pathlib import Path
 
@@ -44,6 +45,14 @@ class EventLog:
         values = [Summary.Value(tag=storable_name(tag), simple_value=value) for tag, value in scalars.items()]
         self._append(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
         self.last_step = step
+
+    def write_gif(self, step: int, tag: str, gif: bytes) -> None:
+        """TensorBoard plays a GIF among its images."""
+        width, height = struct.unpack("<HH", gif[6:10])
+        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
+        self._append(
+            Event(wall_time=time.time(), step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
+        )
 
     def _append(self, event: Event) -> None:
         with self._path.open("ab") as file:

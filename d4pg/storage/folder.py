@@ -1,11 +1,7 @@
-"""Finding runs in the data folder.
-
-One process trains in a folder at a time.
+"""Where a run's files are, and the lock by which one process at a time trains in its folder.
 
 The system releases a lock when its holder dies, except on some cluster file systems. So the holder also writes its
 host and process id to a file, whose modification time it renews while it lives.
-
-Where a run's files are.
 """
 
 import contextlib
@@ -29,6 +25,15 @@ from d4pg.envs.naming import folder_name
 from d4pg.errors import Refusal
 from d4pg.files import PARTIAL_SUFFIX, Json, user_path, write_json
 
+_VERSION = 1
+CONFIG, RESULT, EVALUATIONS, EPISODES = "config.json", "result.json", "eval.csv", "episodes.csv"
+POLICIES, CHECKPOINTS, CONTROLLER = "policies", "checkpoints", "controller.json"
+PI = "pi.json"  # the gains of the tuned PI controller
+TRACKED_RUNS = "tracker.json"  # the run's id in each experiment tracker
+_RUN_FILES = (CONFIG, RESULT, EVALUATIONS, EPISODES, POLICIES, CHECKPOINTS)
+_LOCK, _HOLDER = ".lock", ".holder"
+_RENEWAL_SECONDS, _LAPSE_SECONDS = 30.0, 600.0
+
 
 def runs_root(env_name: str) -> Path:
     """The folder that holds a simulator's runs unless RUN_DIR is given."""
@@ -46,10 +51,6 @@ def runs_of(env_name: str, algo: str) -> list[Path]:
 
 def run_number(run: Path) -> int:
     return int(run.name.rpartition("_")[2])
-
-
-_LOCK, _HOLDER = ".lock", ".holder"
-_RENEWAL_SECONDS, _LAPSE_SECONDS = 30.0, 600.0
 
 
 @contextlib.contextmanager
@@ -106,14 +107,6 @@ def _holder_is_dead(holder: Path) -> bool:
         return time.time() - holder.stat().st_mtime > _LAPSE_SECONDS
     except (OSError, ValueError, TypeError, psutil.Error):
         return False
-
-
-_VERSION = 1
-CONFIG, RESULT, EVALUATIONS, EPISODES = "config.json", "result.json", "eval.csv", "episodes.csv"
-POLICIES, CHECKPOINTS, CONTROLLER = "policies", "checkpoints", "controller.json"
-PI = "pi.json"  # the gains of the tuned PI controller
-TRACKED_RUNS = "tracker.json"  # the run's id in each experiment tracker
-_RUN_FILES = (CONFIG, RESULT, EVALUATIONS, EPISODES, POLICIES, CHECKPOINTS)
 
 
 class RunFolder:

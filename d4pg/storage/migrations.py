@@ -1,26 +1,22 @@
-"""From checkpoint format 1 to format 2. Observations were plain arrays, and transitions held discounted sums.
-
-From checkpoint format 2 to format 3.
-
-Bringing a checkpoint of any release up to today's format, one version at a time.
-"""
+"""Bringing a checkpoint of any release up to today's format, one version at a time."""
 
 import functools
 import itertools
-from collections.abc import Callable
 
 import numpy as np
-from numpy.lib import recfunctions
 
-from d4pg.config.values import ADDED_SETTINGS, CHANGED_SETTINGS, REMOVED_SETTINGS
+from d4pg.config.values import REMOVED_SETTINGS
 from d4pg.files import Arrays, Json
 from d4pg.policy import format_1
 from d4pg.policy.task import Task
 from d4pg.replay.frames import FRAMES, frame_type, stored_type
 from d4pg.replay.sequences import sequence_type
+from d4pg.replay.transitions import transition_type
 
+# For stored settings that lack one of these: the value with which the run goes on as it was trained.
+ADDED_SETTINGS: dict[str, object] = {"QUADRATIC_UNITS": 0, "MEMORY": False}
 # Settings that format 2 added, with the values that keep a run as it was trained.
-_ADDED_SETTINGS = {
+_ADDED_IN_FORMAT_2 = {
     "ATOM_SPACING": "even",
     "OPTIMISER": "adam",
     "SMOOTHNESS": 0.0,
@@ -35,13 +31,14 @@ _ADDED_SETTINGS = {
 
 
 def _from_format_1(header: Json, arrays: Arrays) -> tuple[Json, Arrays]:
+    """In format 1 observations were plain arrays, and transitions held discounted sums."""
     upgraded = _upgrade_header(header)
     return upgraded, _Format1Arrays(arrays, upgraded)
 
 
 def _upgrade_header(old: Json) -> Json:
     images = format_1.images(old["task"]["observation_space"])
-    settings, counters = {**_ADDED_SETTINGS, "IMAGES": images, **old["settings"]}, old["counters"]
+    settings, counters = {**_ADDED_IN_FORMAT_2, "IMAGES": images, **old["settings"]}, old["counters"]
     limits = {"env_steps": "MAX_ENV_STEPS", "updates": "NUM_STEPS_TRAIN", "seconds": "MAX_SECONDS"}
     progress = max(counters[counter] / settings[limit] for counter, limit in limits.items() if settings[limit])
     old_statistics = old["learner"]["statistics"]
@@ -59,21 +56,6 @@ def _upgrade_header(old: Json) -> Json:
     learner = old["learner"] | {"statistics": statistics, "discount": settings["DISCOUNT_RATE"]}
     changed = {"settings": settings, "task": format_1.task(old["task"]), "learner": learner}
     return old | changed | {"progress": min(1.0, progress), "evidence": {}}
-
-
-def _transition_type(observation: np.dtype, action_size: int, most_steps: int) -> np.dtype:
-    """A row of D4PG's replay in format 2."""
-    fields = [
-        ("observations", observation),
-        ("next_observations", observation),
-        *([("last_observations", observation)] if most_steps > 1 else []),
-        ("actions", np.float32, (action_size,)),
-        ("rewards", np.float32, (most_steps,)),
-        ("steps", np.int16),  # to the last observation
-        ("terminated", bool),  # at the last observation
-        ("cautious", bool),  # it is read as an n-step transition even when it is old
-    ]
-    return np.dtype(fields, align=True)
 
 
 class _Format1Arrays:
@@ -105,7 +87,8 @@ class _Format1Arrays:
         return observations
 
     def _sequences(self, old: np.ndarray) -> np.ndarray:
-        rows = np.zeros(len(old), sequence_type(self._task, self._settings["SEQUENCE_LENGTH"]))
+        length = self._settings["SEQUENCE_LENGTH"]
+        rows = np.zeros(len(old), sequence_type(stored_type(self._task), self._task.actions.size, length, {}))
         for name in old.dtype.names or ():
             rows[name] = self._observations(old[name]) if name.endswith("observations") else old[name]
         return rows
@@ -115,13 +98,13 @@ class _Format1Arrays:
         over one step), and in a separate window over n steps. Format 2 holds both forms in one row."""
         n_step = self._n_step_forms(aged, chunk)
         discount, most = self._settings["DISCOUNT_RATE"], self._settings["N_STEP_RETURNS"]
-        rows = np.zeros(len(aged), _transition_type(stored_type(self._task), self._task.actions.size, most))
+        rows = np.zeros(len(aged), transition_type(stored_type(self._task), self._task.actions.size, most, {}))
         rows["observations"], rows["actions"] = self._observations(aged["observations"]), aged["actions"]
         rows["next_observations"] = self._observations(aged["next_observations"])
-        rows["cautious"], rows["terminated"] = n_step == aged, n_step["discounts"] == 0
+        rows["terminated"] = n_step["discounts"] == 0
         rows["rewards"][:, 0] = aged["rewards"]
         steps = np.abs(n_step["discounts"][:, None] - discount ** np.arange(1, most + 1)).argmin(1) + 1
-        rows["steps"] = np.where(rows["cautious"], steps, np.maximum(steps, 2))
+        rows["steps"] = np.where(n_step == aged, steps, np.maximum(steps, 2))
         if most > 1:
             rows["last_observations"] = self._observations(n_step["next_observations"])
             # Only the sum of the later rewards is known, so the second step gets all of it.
@@ -158,38 +141,29 @@ def _from_format_2(header: Json, arrays: Arrays) -> tuple[Json, Arrays]:
     if settings["ALGO"] == "D4PG" and settings.get("SMOOTHNESS") is None:
         settings = settings | {"SMOOTHNESS": learner.get("smoothness")}
     learner = learner | {"travel_weight": None, "action_gap": 0.0}
-    return header | {"pi": None, "learner": learner, "settings": settings}, _Format2Arrays(arrays)
+    return header | {"pi": None, "learner": learner, "settings": settings}, arrays
 
 
-class _Format2Arrays:
-    """Converts the replay's rows as they are read.
-
-    D4PG's lose a flag, which marked those that were always read over N steps. ACER's gain a travel of zero.
-    """
-
-    def __init__(self, arrays: Arrays) -> None:
-        self._arrays = arrays
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        array = self._arrays[name]
-        fields = array.dtype.names or ()
-        if "stops" in fields and "travel" not in fields:
-            return _with_travel(array)
-        if "cautious" not in fields:
-            return array
-        kept = [field for field in fields if field != "cautious"]
-        return recfunctions.repack_fields(array[kept], align=True)
-
-
-def _with_travel(sequences: np.ndarray) -> np.ndarray:
-    fields = {name: sequences.dtype[name] for name in sequences.dtype.names or ()}
-    upgraded = np.zeros(len(sequences), np.dtype([*fields.items(), ("travel", fields["rewards"])], align=True))
-    upgraded[list(fields)] = sequences
-    return upgraded
+def _from_format_3(header: Json, arrays: Arrays) -> tuple[Json, Arrays]:
+    """Format 3 had no callbacks, so the learner held their state. It fitted the discount, and D4PG never clipped."""
+    header, learner, history = dict(header), header["learner"], dict(header["evidence"])
+    settings = header["settings"] | {"DISCOUNT_RATE": learner["discount"]}
+    if settings["ALGO"] == "D4PG":
+        settings["MAX_GRAD_NORM"] = None
+    history["best_row"] = {"violated": history.pop("best_violated", 0.0)}
+    history.pop("travel_budget", None)
+    callbacks = {
+        "ProcessControl": header.pop("pi"),
+        "TravelPrice": learner["travel_weight"],
+        "LimitPenalty": learner.get("excess"),
+    }
+    del header["evidence"]
+    header["steps_ahead"] = header.pop("credit")
+    return header | {"settings": settings, "history": history, "callbacks": callbacks, "attributes": {}}, arrays
 
 
 # For each earlier version: the function from its header and arrays to those of the next version.
-_UPGRADES: dict[int, Callable[[Json, Arrays], tuple[Json, Arrays]]] = {1: _from_format_1, 2: _from_format_2}
+_UPGRADES = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}
 CHECKPOINT_VERSION = max(_UPGRADES) + 1
 
 
@@ -201,7 +175,5 @@ def upgrade_checkpoint(version: int, header: Json, arrays: Arrays) -> tuple[Json
 
 
 def upgrade_settings(stored: Json) -> Json:
-    """A run's stored settings, with today's names and values. `config/changes.py` has the tables."""
-    kept = {name: value for name, value in stored.items() if name not in REMOVED_SETTINGS}
-    changed = {name: change(kept[name]) for name, change in CHANGED_SETTINGS.items() if name in kept}
-    return ADDED_SETTINGS | kept | changed
+    """A run's stored settings, with today's names."""
+    return ADDED_SETTINGS | {name: value for name, value in stored.items() if name not in REMOVED_SETTINGS}

@@ -48,6 +48,17 @@ class Budget:
     def out_of_time(self) -> bool:
         return self.tick() >= (self._settings.MAX_SECONDS or math.inf)
 
+    def already_spent(self) -> str | None:
+        """The limit that has been reached, if any, as "NAME=value"."""
+        counters = self._counters
+        spent = {
+            "MAX_ENV_STEPS": counters.env_steps,
+            "NUM_STEPS_TRAIN": counters.updates,
+            "MAX_SECONDS": counters.seconds,
+        }
+        limits = {name: getattr(self._settings, name) or math.inf for name in spent}
+        return next((f"{name}={limits[name]:.15g}" for name in spent if spent[name] >= limits[name]), None)
+
     def progress(self) -> float:
         """How far the schedules are, from 0 to 1.
 

@@ -1,13 +1,29 @@
 """Callbacks: code that runs in the main process, at fixed points of a run."""
 
+import contextlib
+import copy
+import inspect
+import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from d4pg.files import Json
+from d4pg.config.settings import Settings
+from d4pg.errors import Refusal
+from d4pg.files import Json, lost_in_json
+from d4pg.policy.task import Task
+from d4pg.runtime.supervisor import Finished
+from d4pg.storage.folder import RunFolder
 from d4pg.storage.tables import Row
+from d4pg.training.findings import Check
+from d4pg.training.plan import Plan, as_json
+from d4pg.training.ranking import Ranking
+from d4pg.user_code import find_object
 
 if TYPE_CHECKING:
-    from d4pg.training.loop import Loop
+    from d4pg.algorithms.learner import BaseLearner
+    from d4pg.training.loop import Trainer
+    from d4pg.training.trained_agent import TrainedAgent
 
 
 class Callback:
@@ -39,13 +55,155 @@ class Callback:
 
 
 class Run:
-    """The run, as a callback sees it."""
+    """The run, as a callback sees it.
 
-    def __init__(self, loop: "Loop") -> None:
-        self._loop = loop
-        self.folder: Any = None
-        self.settings: Any = None
-        self.config: Json = {}
-        self.group: str | None = None
+    Attributes:
+        settings: All of the run's settings, as attributes.
+        config: The same, as config.json holds them.
+        folder: Its `path` is the run's folder.
+        learner: What updates the networks. It is private, but for its list `actor_losses` and its `discount`.
+        status: In `on_end`, that of the run's `Result`.
+        group: The name under which a tracker shows this run together with others.
+    """
+
+    def __init__(self, trainer: "Trainer", plan: Plan, folder: RunFolder, group: str | None) -> None:
+        self._trainer = trainer
+        self.settings: Settings = plan.settings
+        self.config = as_json(plan.settings, plan.env_name)
+        self.folder = folder
+        self.learner: BaseLearner = trainer.learner
         self.status = "failed"
-        self.env_steps = self.updates = 0
+        self.group = group
+
+    @property
+    def env_steps(self) -> int:
+        return self._trainer.counters.env_steps
+
+    @property
+    def updates(self) -> int:
+        return self._trainer.counters.updates
+
+    @property
+    def agent(self) -> "TrainedAgent":
+        """The networks and the replay as they are now, as `d4pg.load_agent` gives them."""
+        from d4pg.training.trained_agent import TrainedAgent
+
+        return TrainedAgent(self.learner)
+
+    def log(self, name: str, value: float) -> None:
+        """Sends a number to TensorBoard and to TRACKER, at the present step."""
+        self._trainer.logs.add_scalars({str(name): float(value)})
+
+    def stop(self) -> None:
+        """Ends the run as soon as it is saved, with the status "interrupted"."""
+        evaluations = self._trainer.evaluations
+        evaluations.stop_status = evaluations.stop_status or "interrupted"
+
+    def set_attr(self, name: str, value: object) -> None:
+        """Sets an attribute of every training simulator, from its next episode on. Evaluation keeps its own plant."""
+        if lost_in_json(value):
+            raise Refusal(
+                f"set_attr cannot keep a {type(value).__name__} in a checkpoint. Give {name} numbers, text, arrays, "
+                "or lists and dicts of them."
+            )
+        collection = self._trainer.collection
+        collection.attributes = collection.attributes | {name: copy.deepcopy(value)}
+
+    def trial(self, job: object, receive: Callable[[Any], None]) -> None:
+        """Has the evaluator run a job with the present policy. `receive` gets the result, or None if it was lost."""
+        self._trainer.send_trial(job, receive)
+
+    def show_video(self, step: int, path: Path) -> None:
+        """Sends a GIF file to TensorBoard and to TRACKER."""
+        self._trainer.logs.add_video(step, path.read_bytes())
+        self._trainer.callbacks.call("on_video", step, path)
+
+
+class Extension(Callback):
+    """A layer above training, such as process control, that also has a say before the run starts and in its verdict.
+
+    This one adds nothing.
+    """
+
+    def complete(self, plan: Plan) -> Plan:
+        """Fills in the plan's `controller` and `monitors`. It is called before the probes, and again after them."""
+        return plan
+
+    def probes(self, plan: Plan, task: Task) -> list[object]:
+        """Jobs for the evaluator, which run before a new run's networks are built."""
+        return []
+
+    def with_results(self, plan: Plan, task: Task, probes: list[object], done: list[Finished]) -> tuple[Plan, Task]:
+        """Applies the probes' results. Those that kept failing are not among `done`."""
+        return plan, task
+
+    def callbacks(self, plan: Plan) -> list[Callback]:
+        return []
+
+    def ranking(self, plan: Plan) -> Ranking:
+        return Ranking(plan.settings.BEST_BY)
+
+    def checks(self, plan: Plan) -> dict[str, Check]:
+        """For further findings, by their kinds."""
+        return {}
+
+
+class Callbacks:
+    """Calls a hook on each of a run's callbacks, in their order.
+
+    Attributes:
+        error: The latest that the user's code raised. An OSError of the user's own must not be taken for a full disk.
+    """
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self._callbacks = callbacks
+        self._started: list[Callback] = []
+        self.error: BaseException | None = None
+        # Checkpoints keep their states under these. A second callback of one class is "Name1".
+        kinds = [type(callback).__name__ for callback in callbacks]
+        self._names = [f"{kind}{kinds[:index].count(kind) or ''}" for index, kind in enumerate(kinds)]
+        self._states: Json = {}
+
+    def start(self, run: Run, states: Json) -> None:
+        self._run = run
+        self._states = dict(states)
+        for name, callback in zip(self._names, self._callbacks, strict=True):
+            if states.get(name) is not None:
+                self.run_users_code(callback.restore, states[name])
+            self.run_users_code(callback.on_start, run)
+            self._started.append(callback)
+
+    def call(self, hook: str, *arguments: object) -> None:
+        for callback in self._started:
+            self.run_users_code(getattr(callback, hook), self._run, *arguments)
+
+    def end(self, status: str) -> None:
+        """Calls each `on_end`, last first, even if one fails. After a failure, their own errors would only hide it."""
+        with contextlib.suppress(*([Exception] if status == "failed" else [])), contextlib.ExitStack() as stack:
+            for callback in self._started:
+                self._run.status = status
+                stack.callback(callback.on_end, self._run)
+
+    def states(self) -> Json:
+        """What a checkpoint keeps. A callback that has failed, or has not started, keeps its last state."""
+        for name, callback in zip(self._names, self._started, strict=False):
+            with contextlib.suppress(*([Exception] if self.error else [])):
+                self._states[name] = self.run_users_code(lambda: json.loads(json.dumps(callback.state())))  # noqa: B023
+        return dict(self._states)
+
+    def run_users_code(self, hook: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return hook(*arguments)
+        except Exception as error:
+            self.error = error
+            raise
+
+
+def users_callbacks(settings: Settings) -> list[Callback]:
+    """CALLBACKS as instances."""
+    found = (find_object(item, "CALLBACKS") if isinstance(item, str) else item for item in settings.CALLBACKS or ())
+    callbacks: list[Any] = [item() if inspect.isclass(item) and issubclass(item, Callback) else item for item in found]
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise Refusal(f"CALLBACKS holds {callback!r:.80}. Give instances or subclasses of d4pg.Callback.")
+    return callbacks

@@ -2,17 +2,19 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from d4pg.acting.exploration import noise_share
 from d4pg.acting.jobs import Collect, Report
-from d4pg.algorithms.schedule import Limiter, UpdateSchedule
-from d4pg.config.settings import Settings
+from d4pg.algorithms.algorithm import UpdateSchedule
 from d4pg.policy.network import Network
-from d4pg.policy.task import Task
 from d4pg.runtime.supervisor import Supervisor
 from d4pg.training.budget import Budget, Counters
 from d4pg.training.workers import agent_name
+
+if TYPE_CHECKING:
+    from d4pg.algorithms.learner import BaseLearner
 
 _PROVEN_STEPS = 20  # a worker that gives this many between faults is still worth replacing
 _FEWEST_TO_LEARN_FROM = 1000
@@ -20,33 +22,70 @@ _MOST_JOB_BYTES = 100e6
 _LONGEST_JOB_SECONDS = 2.0  # so that a slow simulator's steps are seen, and saved, as they come
 
 
+class Limiter:
+    """Keeps agents and learner in step. `steps_ahead` have arrived, and no update has yet been made for them."""
+
+    def __init__(self, schedule: UpdateSchedule, steps_ahead: float) -> None:
+        self.schedule = schedule
+        self.steps_ahead = steps_ahead
+
+    def may_collect(self, steps_under_way: int) -> bool:
+        return self.steps_ahead + steps_under_way < self.schedule.slack
+
+    def updates_due(self, more_to_come: bool) -> int:
+        """Waits for a full call's worth, unless collecting is over."""
+        schedule = self.schedule
+        earned = self.steps_ahead / schedule.steps_per_update
+        due = math.floor(earned + 1e-6) if more_to_come or schedule.off_policy else math.ceil(earned - 1e-6)
+        if due >= schedule.updates_per_call:
+            return schedule.updates_per_call
+        return 0 if more_to_come else max(0, due)
+
+    def collected(self, report: Report) -> None:
+        if self.schedule.off_policy:
+            self.steps_ahead += report.steps
+        elif not report.warm_up:
+            self.steps_ahead += report.steps_with_resets
+
+    def updated(self, count: int) -> None:
+        self.steps_ahead = max(0.0, self.steps_ahead - count * self.schedule.steps_per_update)
+
+
+@dataclass
+class _HeldWeights:
+    """The weights that an agent acts with, and how much it has done with them."""
+
+    network: Network
+    updates: int  # the learner's, when they were taken
+    episodes: int = 0
+    steps: int = 0
+
+
 class Collection:
+    """Gives the agents their jobs. `attributes` are those that callbacks have set on the simulators."""
+
     def __init__(
-        self,
-        settings: Settings,
-        task: Task,
-        schedule: UpdateSchedule,
-        supervisor: Supervisor,
-        counters: Counters,
-        budget: Budget,
+        self, learner: "BaseLearner", limiter: Limiter, supervisor: Supervisor, counters: Counters, budget: Budget
     ) -> None:
-        self._settings, self._supervisor = settings, supervisor
-        self._counters, self._budget = counters, budget
-        self.limiter = Limiter(schedule)
+        settings, task = learner.settings, learner.task
+        self.learner = learner
+        self._settings = settings
+        self._supervisor = supervisor
+        self._counters = counters
+        self._budget = budget
+        self.limiter = limiter
+        self.attributes: dict[str, Any] = {}
         self.agents = {agent_name(index): index for index in range(settings.agents)}
-        self._turns = deque(self.agents)
-        wanted = max(settings.WARMUP_STEPS or 0, settings.BATCH_SIZE if schedule.off_policy else 0)
-        self.discount, self.travel_price = settings.discount, 0.0  # sent with each job
-        self._longest_job = max(schedule.job_steps, int(_MOST_JOB_BYTES / task.observer.dtype.itemsize))
+        self._queue = deque(self.agents)  # the agent that has waited longest comes first
+        wanted = max(settings.WARMUP_STEPS or 0, settings.BATCH_SIZE if limiter.schedule.off_policy else 0)
+        self._warmup = min(wanted, (settings.MAX_ENV_STEPS or 4 * wanted) // 4)
+        self._longest_job = max(limiter.schedule.job_steps, int(_MOST_JOB_BYTES / task.observer.dtype.itemsize))
         # A process that dies takes its job's steps with it, so its successor gets shorter jobs for a while.
         self._safe_steps = dict.fromkeys(self.agents, math.inf)
-        self._warmup = min(wanted, (settings.MAX_ENV_STEPS or 4 * wanted) // 4)
-        self.steps_under_way = 0
         self._steps_since_fault = dict.fromkeys(self.agents, 0)
-        # For each agent: the weights that it has, their version, and the episodes that it has played with them.
-        self._held: dict[str, tuple[Network | None, int]] = {}
-        self._episodes_with_held = dict.fromkeys(self.agents, 0)
-        self._newest: tuple[Network | None, int] = (None, -1)
+        self.steps_under_way = 0
+        self._held: dict[str, _HeldWeights] = {}
+        self._newest: _HeldWeights | None = None
 
     def warming_up(self) -> bool:
         return self._counters.env_steps < self._warmup
@@ -56,15 +95,17 @@ class Collection:
         return has_logs or self._counters.env_steps >= min(self._warmup, _FEWEST_TO_LEARN_FROM)
 
     def begin_warmup(self) -> None:
-        """Gives each agent its warm-up as one long job, since no more are handed out while TensorFlow loads."""
+        """Gives each agent its warm-up as one long job, since no more are handed out while the update is compiled."""
+        if self._settings.REPRODUCIBLE:  # there, it would depend on which agents have started yet
+            return
         share = -(-(self._warmup - self._counters.env_steps) // len(self.agents))
         for name in self.agents if self.warming_up() and not self._warms_up_with_weights() else ():
-            self._offer(name, min(share, self._longest_job), 1, None)
+            self._offer(name, min(share, self._longest_job), queue_length=1)
 
-    def hand_out(self, network: Callable[[], Network]) -> None:
+    def hand_out(self) -> None:
         for queue_length in range(1, 2 if self._settings.REPRODUCIBLE else self.limiter.schedule.queued_jobs + 1):
-            for name in list(self._turns):
-                self._offer(name, self.limiter.schedule.job_steps, queue_length, network)
+            for name in list(self._queue):
+                self._offer(name, self.limiter.schedule.job_steps, queue_length)
 
     def all_idle(self) -> bool:
         return all(self._supervisor.has_room(name) for name in self.agents)
@@ -73,9 +114,11 @@ class Collection:
         self.steps_under_way -= job.steps
         self._counters.env_steps += report.steps
         self._counters.episodes += len(report.episodes)
-        self.limiter.collected(report.steps, report.slots, report.warm_up)
+        self.limiter.collected(report)
         self._safe_steps[name] *= 1.02
-        self._episodes_with_held[name] += len(report.episodes)
+        if held := self._held.get(name):
+            held.episodes += len(report.episodes)
+            held.steps += report.steps
         self._steps_since_fault[name] += report.statistics.rewards.count
         if self._steps_since_fault[name] >= _PROVEN_STEPS:
             self._supervisor.forgive(name)
@@ -91,7 +134,7 @@ class Collection:
         s = self._settings
         return s.START_FROM is not None or (s.DEMONSTRATIONS is not None and s.CONTROLLER is None)
 
-    def _offer(self, name: str, steps: int, queue_length: int, network: Callable[[], Network] | None) -> None:
+    def _offer(self, name: str, steps: int, queue_length: int) -> None:
         warm_up = self.warming_up() and not self._warms_up_with_weights()
         room = self._warmup - self._counters.env_steps if warm_up else self._budget.steps_left()
         room = min(room, self._budget.steps_left()) - self.steps_under_way
@@ -105,23 +148,40 @@ class Collection:
             return
         steps = int(min(steps, self._safe_steps[name]))
         steps += -steps % self._settings.envs_per_agent
-        weights, version = (
-            self._weights_for(name, network) if network and not warm_up else (None, self._counters.updates)
-        )
-        elastic = (self.limiter.schedule.off_policy or warm_up) and not self._settings.REPRODUCIBLE
-        noise = noise_share(self._settings, self._counters.episodes / len(self.agents), self._budget.progress())
-        seconds = _LONGEST_JOB_SECONDS if elastic else None
-        job = Collect(int(min(steps, room)), warm_up, noise, seconds, version, self.discount, self.travel_price)
-        self._supervisor.send(name, job, weights)
+        held = None if warm_up else self._weights_for(name)
+        job = self._job(int(min(steps, room)), warm_up, held.updates if held else self._counters.updates)
+        self._supervisor.send(name, job, held.network if held else None)
         self.steps_under_way += job.steps
-        self._turns.remove(name)
-        self._turns.append(name)
+        self._queue.remove(name)
+        self._queue.append(name)
 
-    def _weights_for(self, name: str, network: Callable[[], Network]) -> tuple[Network | None, int]:
-        if name not in self._held or self._episodes_with_held[name] >= (
-            self.limiter.schedule.episodes_per_weights or 0
-        ):
-            if self._newest[1] != self._counters.updates:
-                self._newest = (network().checked(), self._counters.updates)
-            self._held[name], self._episodes_with_held[name] = self._newest, 0
+    def _job(self, steps: int, warm_up: bool, updates: int) -> Collect:
+        s, learner, progress = self._settings, self.learner, self._budget.progress()
+        may_be_short = (self.limiter.schedule.off_policy or warm_up) and not s.REPRODUCIBLE
+        return Collect(
+            steps=steps,
+            warm_up=warm_up,
+            progress=progress,
+            noise_share=noise_share(s, self._counters.episodes / len(self.agents), progress),
+            seconds=_LONGEST_JOB_SECONDS if may_be_short else None,
+            updates=updates,
+            discount=learner.discount,
+            reward_terms=learner.reward_terms if learner.replay is None else (),  # a replay's are added as it is read
+            reward_unit=learner.statistics.reward_unit(),
+            attributes=self.attributes,
+        )
+
+    def _weights_for(self, name: str) -> _HeldWeights:
+        s, held = self._settings, self._held.get(name)
+        if held and self.limiter.schedule.off_policy:
+            is_due = (
+                held.steps >= s.UPDATE_AGENT_STEPS
+                if s.UPDATE_AGENT_STEPS
+                else held.episodes >= (s.UPDATE_AGENT_EP or 0)
+            )
+            if not is_due:
+                return held
+        if self._newest is None or self._newest.updates != self._counters.updates:
+            self._newest = _HeldWeights(self.learner.acting_network().checked(), self._counters.updates)
+        self._held[name] = _HeldWeights(self._newest.network, self._newest.updates)
         return self._held[name]

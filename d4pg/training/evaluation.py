@@ -16,20 +16,18 @@ from d4pg.console import say, warn
 from d4pg.errors import Refusal
 from d4pg.files import Json, write_json
 from d4pg.policy.stored import StoredPolicy
-from d4pg.replay.statistics import Span
 from d4pg.runtime.supervisor import Supervisor
 from d4pg.storage.folder import CONTROLLER, RunFolder
 from d4pg.storage.tables import Row
 from d4pg.training.budget import Counters
-from d4pg.training.findings import Evidence
+from d4pg.training.findings import History
 from d4pg.training.logs import Logs
-from d4pg.training.ranking import column_of, rank, score, shortcomings
+from d4pg.training.ranking import Ranking, score
 from d4pg.training.workers import EVALUATOR
 
 _SHORTEST_GAP = 0.5  # seconds between evaluations, at the start of a run
 _LONGEST_BACKLOG = 200  # policies that wait for their scores
 _TRAINING_RETURNS = 50  # kept for the findings
-_GLITCH = 1e4  # times the range of the rewards met in training
 
 
 @dataclass
@@ -44,8 +42,7 @@ class _Pending:
     episodes: list[Episode] = field(default_factory=list)
     seconds: float = 0.0
     awaited: int = 0  # episodes sent and not yet back
-    redrawn: int = 0  # episodes that were replaced by others, for any fault
-    non_finite: int = 0  # those of them that blew up
+    non_finite: int = 0  # episodes that blew up, and were replaced by others
     abandoned: bool = False
 
     def returns(self) -> list[float]:
@@ -67,11 +64,18 @@ class Evaluations:
         counters: Counters,
         logs: Logs,
         folder: RunFolder,
-        evidence: Evidence,
-        on_evaluation: Callable[[Row], object] | None,
+        history: History,
+        ranking: Ranking,
+        on_row: Callable[[Row], None],
     ) -> None:
-        self._settings, self._supervisor, self._counters, self._logs = settings, supervisor, counters, logs
-        self._folder, self._evidence, self._on_evaluation = folder, evidence, on_evaluation
+        self._settings = settings
+        self._supervisor = supervisor
+        self._counters = counters
+        self._logs = logs
+        self._folder = folder
+        self._history = history
+        self._ranking = ranking
+        self._on_row = on_row
         self._rng = np.random.default_rng([settings.RANDOM_SEED, counters.launches, 1])
         # Policies are compared on the same episodes, across resumes too, or the best would be the luckiest.
         self._common_seeds = _seeds(np.random.default_rng([settings.RANDOM_SEED, 0, 1]), settings.NUM_EPS_EVAL)
@@ -85,10 +89,7 @@ class Evaluations:
         self._best: StoredPolicy | None = None
         self._best_row: Row | None = None  # None until the best policy has been scored in this launch
         self._controllers_return: float | None = None
-        self._travel_budget = evidence.travel_budget = settings.MAX_TRAVEL  # in half ranges per step
-        self.latest: Row | None = logs.evaluations.last  # the newest row of eval.csv
         self.stop_status: str | None = None  # a status with which the run should end
-        self.usual_rewards = Span()  # those met in training
 
     @property
     def busy(self) -> bool:
@@ -103,7 +104,7 @@ class Evaluations:
         if self._settings.CONTROLLER is not None:
             self._request(None, self._conclude_controller)
         elif untrained is not None:
-            self._request(untrained, lambda pending: setattr(self._evidence, "untrained_returns", pending.returns()))
+            self._request(untrained, lambda pending: setattr(self._history, "untrained_returns", pending.returns()))
         self._best = best
         if best and best.origin.get("sound", True) and self._reaches_target(best.origin["mean_return"]):
             self.stop_status = "target_reached"
@@ -111,11 +112,11 @@ class Evaluations:
 
     def note_training_episodes(self, episodes: list[Episode]) -> None:
         """Keeps what the findings need to know of the agents' episodes."""
-        evidence = self._evidence
-        evidence.longest_episode = max([evidence.longest_episode, *(episode.steps for episode in episodes)])
+        history = self._history
+        history.longest_episode = max([history.longest_episode, *(episode.steps for episode in episodes)])
         if not (self._settings.EVAL_ENV_KWARGS or self._settings.RANDOMISE):  # which give the evaluator another plant
             whole = [episode.total_reward for episode in episodes if episode.ending in ("terminated", "time_limit")]
-            evidence.training_returns = (evidence.training_returns + whole)[-_TRAINING_RETURNS:]
+            history.training_returns = (history.training_returns + whole)[-_TRAINING_RETURNS:]
 
     def consider(self, policy: Callable[[], StoredPolicy]) -> None:
         """Asks for a score if one is due. The budget's last step is left to the final policy."""
@@ -149,42 +150,31 @@ class Evaluations:
         while pending and pending.seeds and not pending.abandoned and self._supervisor.has_room(EVALUATOR, 2):
             seeds, pending.seeds = tuple(pending.seeds[:side_by_side]), pending.seeds[side_by_side:]
             pending.awaited += len(seeds)
+            job = Evaluate(seeds, summed_info=self._settings.SUMMED_INFO)
             if policy := pending.policy:
-                self._supervisor.send(
-                    EVALUATOR, Evaluate(seeds, policy.task.action_space, policy.discount), policy.network
-                )
+                job = dataclasses.replace(job, action_space=policy.task.action_space, discount=policy.discount)
+                self._supervisor.send(EVALUATOR, job, policy.network)
             else:
-                self._supervisor.send(EVALUATOR, Evaluate(seeds, traced=True))
+                self._supervisor.send(EVALUATOR, dataclasses.replace(job, traced=True))
 
     def received(self, scores: Scores) -> None:
         self._logs.add_warnings(scores.warnings)
         pending = self._pending[0]
-        whole = [episode for episode in scores.episodes if not (episode.failed or self._is_glitch(episode))]
+        whole = [episode for episode in scores.episodes if not episode.failed]
         if whole:
             self._supervisor.forgive(EVALUATOR)
         pending.seconds += scores.seconds
         pending.episodes += whole
-        pending.redrawn += len(scores.episodes) - len(whole)
         pending.non_finite += sum(episode.failed for episode in scores.episodes)
-        if pending.redrawn > self._settings.NUM_EPS_EVAL and not pending.abandoned:
+        if pending.non_finite > self._settings.NUM_EPS_EVAL and not pending.abandoned:
             pending.abandoned, steps = True, pending.row.get("env_steps", 0)
-            self._evidence.last_blew_up = bool(pending.row) and pending.non_finite > len(pending.episodes)
+            self._history.last_blew_up = bool(pending.row) and pending.non_finite > len(pending.episodes)
             warn(f"The policy at {steps:,} steps gets no score: most episodes were not finite.")
         self._settle(len(scores.episodes), len(whole))
 
     def lost(self, jobs: list[Evaluate]) -> None:
         if jobs:
             self._settle(sum(len(job.seeds) for job in jobs), 0)
-
-    def _is_glitch(self, episode: Episode) -> bool:
-        """One absurdly high reward would make its policy the best for good. A terminal reward may be that high."""
-        usual, peak = self.usual_rewards, episode.highest_reward
-        if episode.ending == "terminated" or not usual.width or peak <= usual.highest + _GLITCH * usual.width:
-            return False
-        self._evidence.add_outliers(
-            [f"the evaluator: a reward of {peak:.4g} is an outlier. Its episode is drawn again."]
-        )
-        return True
 
     def _settle(self, sent: int, whole: int) -> None:
         """Redraws the `sent` episodes that did not come back `whole`, and concludes once none is missing."""
@@ -236,8 +226,8 @@ class Evaluations:
             self._keep_as_best(pending, self._row(pending))
 
     def _row(self, pending: _Pending) -> Row:
-        longest = max(self._evidence.longest_episode, *(episode.steps for episode in pending.episodes))
-        self._evidence.longest_episode = longest
+        longest = max(self._history.longest_episode, *(episode.steps for episode in pending.episodes))
+        self._history.longest_episode = longest
         blown_up = {"non_finite_episodes": pending.non_finite} if pending.non_finite else {}
         return pending.row | score(pending.episodes, longest) | blown_up
 
@@ -245,31 +235,30 @@ class Evaluations:
         if self._best is None:
             return True
         # A resumed best policy that could not be scored again is known by its stored return alone.
-        best_row, rules = self._best_row or self._best.origin, (self._settings.BEST_BY, self._travel_budget)
-        return rank(row, *rules) >= rank(best_row, *rules)
+        return self._ranking.rank(row) >= self._ranking.rank(self._best_row or self._best.origin)
 
     def _keep_as_best(self, pending: _Pending, row: Row) -> None:
         assert pending.policy is not None
-        sound = not any(shortcomings(row, self._travel_budget))
-        scores = {"mean_return": row["mean_return"], "sound": sound, "episodes": pending.key}
+        scores = {"mean_return": row["mean_return"], "sound": self._ranking.is_sound(row), "episodes": pending.key}
         self._best, self._best_row = dataclasses.replace(pending.policy, origin=pending.policy.origin | scores), row
-        self._evidence.best_returns, self._evidence.best_violated = pending.returns(), row.get("violated", 0.0)
+        self._history.best_returns = pending.returns()
+        self._history.best_row = row
         self._folder.check_in_place()
         self._best.write(self._folder.best)
 
     def _conclude_controller(self, pending: _Pending) -> None:
-        self._controllers_return = self._evidence.controllers_return = float(np.mean(pending.returns()))
+        self._controllers_return = self._history.controllers_return = float(np.mean(pending.returns()))
         say(f"The controller's return is {self._controllers_return:.6g}")
         about: Json = {"mean_return": self._controllers_return}
-        if not pending.redrawn and pending.key == self._key() and (trace := pending.episodes[0].trace):
+        if not pending.non_finite and pending.key == self._key() and (trace := pending.episodes[0].trace):
             about |= {"seed": self._common_seeds[0], "trace": [part.tolist() for part in trace[:3]]}
         write_json(self._folder.path / CONTROLLER, about)
 
     def _conclude(self, pending: _Pending) -> None:
-        row, best_by = self._row(pending), self._settings.BEST_BY
+        row = self._row(pending)
         if self._controllers_return is not None:
             row["controller_return"] = self._controllers_return
-        if best_by and (column := column_of(best_by)) not in row:
+        if (column := self._ranking.column) and column not in row:
             nearest = difflib.get_close_matches(column, row, n=1, cutoff=0)[0]
             text = f"BEST_BY names {column!r}, which is no column of eval.csv. Did you mean {nearest}?"
             # Some simulators give a key only on success, or in some episodes.
@@ -279,13 +268,10 @@ class Evaluations:
         if self._beats_best(row):
             self._keep_as_best(pending, row)
         self._logs.add_evaluation(row)
-        self.latest, self._evidence.last_blew_up = row, False
-        if self._reaches_target(row["mean_return"]) and not any(shortcomings(row, self._travel_budget)):
+        self._history.last_blew_up = False
+        if self._reaches_target(row["mean_return"]) and self._ranking.is_sound(row):
             self.stop_status = self.stop_status or "target_reached"
-        if self._on_evaluation is not None:
-            answer = self._on_evaluation(dict(row))
-            if isinstance(answer, bool | np.bool_) and not answer:
-                self.stop_status = self.stop_status or "interrupted"
+        self._on_row(dict(row))
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:

@@ -1,4 +1,4 @@
-"""What a run shows and writes down as it goes: the progress bar, the CSV files, TensorBoard and TRACKER."""
+"""What a run shows and writes down as it goes: the progress bar, the CSV files and TensorBoard."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,6 @@ from d4pg.storage.events import EventLog
 from d4pg.storage.folder import EPISODES, EVALUATIONS, RunFolder
 from d4pg.storage.tables import Row, Table
 from d4pg.training.budget import Counters
-from d4pg.training.trackers.feed import TrackerFeed
 
 _EVENT_SECONDS = (1.0, 30.0)  # at the start, and in a long run
 _PLAIN_LINE_SECONDS = 10.0
@@ -24,9 +23,13 @@ _EPISODE_COLUMNS = ("env_steps", "agent", "steps", "return", "score", "top_proba
 class Logs:
     """Gathers episodes and evaluations, and writes them to each of those places."""
 
-    def __init__(self, folder: RunFolder, counters: Counters, tracker: TrackerFeed | None = None) -> None:
-        """Drops whatever an earlier launch logged past the counters, so that steps never repeat."""
-        self._counters, self._tracker = counters, tracker
+    def __init__(self, folder: RunFolder, counters: Counters, on_log: Callable[[int, dict[str, float]], None]) -> None:
+        """Drops whatever an earlier launch logged past the counters, so that steps never go back.
+
+        `on_log` is given each step and its scalars, as TensorBoard is.
+        """
+        self._counters = counters
+        self._on_log = on_log
         kept = counters.env_steps or -1  # the last step that is kept; a fresh start keeps not even step 0
         self.evaluations = Table(folder.path / EVALUATIONS, _EVALUATION_COLUMNS, kept)
         self._episode_table = Table(folder.path / EPISODES, _EPISODE_COLUMNS, kept)
@@ -36,6 +39,8 @@ class Logs:
         self._episode_rows: list[Row] = []
         self._lags: list[int] = []
         self._warnings = 0
+        self._training_return: float | None = None  # the mean of the latest training episodes
+        self._flushed_steps = self._train_events.last_step if self._train_events else -1
         self._last_flush = (time.monotonic(), counters.env_steps, counters.updates)
         self._last_line = time.monotonic()
         self._bar = progress_bar(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {elapsed} {desc}")
@@ -62,17 +67,22 @@ class Logs:
     def add_evaluation(self, row: Row) -> None:
         """Writes a row of eval.csv, and its scores as metrics."""
         step = row["env_steps"]
-        if self.evaluations.last and self.evaluations.last["env_steps"] >= step:  # a later policy at the same step
-            self.evaluations.rewind(step - 1)
-            if self._eval_events:
-                self._eval_events.rewind(step - 1)
         self.evaluations.append([row])
         scores = row.keys() - {"seconds", "env_steps", "updates"}
         scalars = {f"eval/{name.removeprefix('mean_')}": row[name] for name in scores}
         if self._eval_events:
             self._eval_events.write(step, scalars)
-        if self._tracker:
-            self._tracker.log(step, scalars)
+        self._on_log(step, scalars)
+
+    def add_scalars(self, scalars: dict[str, float]) -> None:
+        """Writes these numbers at the present step."""
+        if self._train_events:
+            self._train_events.write(self._counters.env_steps, scalars)
+        self._on_log(self._counters.env_steps, scalars)
+
+    def add_video(self, step: int, gif: bytes) -> None:
+        if self._eval_events:
+            self._eval_events.write_gif(step, "eval/video", gif)
 
     def is_due(self) -> bool:
         """Whether it is time to flush: every second under a progress bar, else less often as the run grows long."""
@@ -97,12 +107,14 @@ class Logs:
         scalars |= {"workers/restarts": counters.agent_restarts, "workers/non_finite_steps": self._warnings}
         if self._lags:
             scalars["workers/policy_lag"] = float(np.mean(self._lags))
-        if self._train_events and counters.env_steps > self._train_events.last_step:
-            self._train_events.write(counters.env_steps, scalars)
-        if self._tracker:
-            self._tracker.log(counters.env_steps, scalars)
+        if counters.env_steps > self._flushed_steps:
+            self._flushed_steps = counters.env_steps
+            self.add_scalars(scalars)
+        self._training_return = scalars.get("train/return", self._training_return)
         self._episodes, self._lags = [], []
         text = f"{counters.env_steps:,} steps, {step_rate:,.0f} steps/s, {update_rate:,.4g} updates/s"
+        if self._training_return is not None:
+            text += f", training return {self._training_return:.5g}"
         if (last := self.evaluations.last) and best is not None:
             text += f", return {last['mean_return']:.5g}, best {best:.5g}"
             text += f", episode length {last.get('episode_steps', 0):,.0f}"

@@ -2,8 +2,8 @@
 
 import itertools
 
-from d4pg.algorithms import algorithm
-from d4pg.algorithms.spec import widths
+from d4pg.algorithms.algorithm import widths
+from d4pg.algorithms.builtin import algorithm
 from d4pg.config.settings import Settings
 from d4pg.errors import Refusal
 from d4pg.machine import address_space, available_memory
@@ -44,13 +44,13 @@ def replay_size(settings: Settings, layout: Layout) -> int:
     return given
 
 
-def refuse_too_large(s: Settings, task: Task) -> None:
+def refuse_too_large(s: Settings, task: Task, layout: Layout | None) -> None:
     """Refuses if the networks, batches, replay and agents together exceed the memory, and names the large parts."""
-    spec, observer = algorithm(s.ALGO), task.observer
+    observer = task.observer
     features, pixels = observer.width(observer.vectors), observer.width(observer.cameras)
     layer_sizes = [(features, *widths(s, task, network)) for network in (s.ACTOR_NETWORK, s.CRITIC_NETWORK)]
     weights = sum(inputs * outputs for sizes in layer_sizes for inputs, outputs in itertools.pairwise(sizes))
-    layout, (per_call, per_gradient) = spec.replay_layout(s, task), spec.rows_per_call(s, task)
+    per_call, per_gradient = algorithm(s.ALGO).rows_per_call(s, task)
     atoms = s.NUM_ATOMS if applies("NUM_ATOMS", s.ALGO) else 0
     row = _PER_UNIT * sum(map(sum, layer_sizes)) + _PER_PIXEL * pixels + _PER_ATOM * atoms
     row += atoms**2  # the projection shares each mass out over all the atoms

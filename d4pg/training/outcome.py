@@ -32,22 +32,27 @@ class Result:
         write_json(self.run_dir / RESULT, {name: value for name, value in vars(self).items() if name != "run_dir"})
 
 
-def print_summary(result: Result, folder: RunFolder, discount_was_found: bool) -> None:
-    """The totals, the findings, and the commands that the user may want next."""
+def print_summary(result: Result, folder: RunFolder, spent_budget: str | None) -> None:
+    """The totals, the findings, and the commands that the user may want next.
+
+    `spent_budget` is the limit that a resumed run had reached before this launch began, as "NAME=value".
+    """
     best = "" if result.best_return is None else f" Best return: {result.best_return:.6g}."
-    if discount_was_found and result.discount is not None:
-        best += f" Found DISCOUNT_RATE={result.discount:g}."
     outcome = result.status.replace("_", " ").capitalize()
+    if spent_budget:
+        say(f"Nothing was trained: {spent_budget} counts all launches together, and was spent. Raise it to go on.")
+        outcome = "Unchanged"
     say(f"{outcome} after {result.env_steps:,} steps, {result.updates:,} updates and {result.seconds:,.0f} s.{best}")
     for finding in result.findings:
         say(f"Finding: {finding['text']}")
     say(f"The run is in {short_path(folder.path)}")
     run_dir = shlex.quote(f"RUN_DIR={short_path(folder.path)}")
-    if folder.logs:
+    has_trained = folder.last.exists()
+    if folder.logs and has_trained:
         say(f"  Curves:   tensorboard --logdir {shlex.quote(short_path(folder.logs))}")
-    if folder.last.exists():
+    if has_trained:
         say(f"  Watch it: {'python play.py' if Path(sys.argv[0]).name == 'train.py' else 'd4pg play'} {run_dir}")
-    if result.status in ("interrupted", "failed"):
+    if result.status in ("interrupted", "failed") and has_trained:
         say(f"  Continue: add RESUME=True {run_dir}")
 
 

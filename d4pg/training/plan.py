@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from d4pg.acting.monitor import Monitor
+from d4pg.algorithms.builtin import BUILT_IN
 from d4pg.config.settings import Settings
 from d4pg.config.values import check_values
-from d4pg.control.pi import PiController
 from d4pg.envs import naming
 from d4pg.errors import Refusal, require
 from d4pg.files import Json, to_json, user_path
@@ -27,7 +28,7 @@ _STOCK_EPISODES_AT_ONCE = 10
 
 @dataclass(frozen=True)
 class Plan:
-    """What a launch is to do. `training/probing.py` completes it with what only the simulator can tell."""
+    """What a launch is to do. `training/preparation.py` completes it with what only the simulator can tell."""
 
     settings: Settings
     env_name: str
@@ -36,8 +37,10 @@ class Plan:
     given: frozenset[str]  # the settings that the user chose, in this launch or an earlier one
     start: StoredPolicy | None = None  # START_FROM's, unless there is a checkpoint
     earlier_task: Task | None = None  # the checkpoint's, or that of START_FROM's policy
-    pi: PiController | None = None  # once loops have been tuned for this run
     is_stock: bool = False  # the task is Gymnasium's or d4pg's own, so one process can safely hold several
+    controller: object = None  # the code that agents run as CONTROLLER
+    fitted: frozenset[str] = frozenset()  # settings chosen for this simulator, which a resume must keep too
+    monitors: tuple[type[Monitor], ...] = ()  # further ones for the agents
 
     @property
     def episodes_at_once(self) -> int:
@@ -57,7 +60,9 @@ def make_plan(given: Json) -> Plan:
         given |= {"ENV": env.func, "ENV_KWARGS": env.keywords | given.get("ENV_KWARGS", {})}
     given = {name: value for name, value in given.items() if value is not None or name not in AUTOMATIC}
     env_name, start = naming.canonical_name(given.get("ENV")), _starting_policy(given)
-    run_dir = resuming.find_run_dir({"ALGO": start.algo, **given} if start else given, env_name)
+    run_dir = resuming.find_run_dir(
+        {"ALGO": start.algo, **given} if start and start.algo in BUILT_IN else given, env_name
+    )
     checkpoint, inherited = resuming.find_checkpoint(given, run_dir), None
     if checkpoint is not None:
         given = resuming.with_stored_limits(checkpoint, given)
@@ -67,7 +72,7 @@ def make_plan(given: Json) -> Plan:
     stock = not callable(given["ENV"]) and naming.is_stock(env_name)
     settings = resolve(given, env_name, stock, inherited)
     if checkpoint is not None:
-        resuming.refuse_changes(checkpoint.header.settings, as_json(settings, env_name))
+        resuming.refuse_changes(checkpoint.header.settings, as_json(settings, env_name), settings.ALGO)
     if run_dir is not None:
         _refuse_unreadable_tables(run_dir)
     refuse_too_many_agents(settings)
@@ -76,15 +81,24 @@ def make_plan(given: Json) -> Plan:
     chosen = {name for name, value in given.items() if value is not None}
     if checkpoint is not None:
         chosen |= set(checkpoint.header.given)
-    earlier_task, pi = _task_and_pi(checkpoint, start, settings)
-    return Plan(settings, env_name, run_dir, checkpoint, frozenset(chosen), start, earlier_task, pi, stock)
+    earlier_task = start.task if start else None
+    if checkpoint is not None:
+        with checkpoint.archive.reading():
+            earlier_task = Task.from_json(checkpoint.header.task)
+    controller = None if settings.CONTROLLER == "pi" else settings.CONTROLLER  # "pi" has yet to be tuned
+    return Plan(settings, env_name, run_dir, checkpoint, frozenset(chosen), start, earlier_task, stock, controller)
 
 
 def as_json(settings: Settings, env_name: str) -> Json:
-    """The settings as config.json and checkpoints hold them. Callables are stored by name."""
-    values = {**vars(settings), "ENV": env_name}
-    values |= {name: naming.name_of_callable(values[name]) for name in CODE_SETTINGS if callable(values[name])}
+    """The settings as config.json and checkpoints hold them. Code is stored by name."""
+    values = {**vars(settings), "ENV": env_name} | {name: _by_name(getattr(settings, name)) for name in CODE_SETTINGS}
     return to_json({name: list(value) if isinstance(value, tuple) else value for name, value in values.items()})
+
+
+def _by_name(value: object) -> object:
+    if isinstance(value, tuple):
+        return tuple(map(_by_name, value))
+    return value if isinstance(value, str | int | None) else naming.name_of_callable(value)
 
 
 def _starting_policy(given: Json) -> StoredPolicy | None:
@@ -96,22 +110,6 @@ def _starting_policy(given: Json) -> StoredPolicy | None:
     if given.get("RESUME") and given.get("RUN_DIR") and resuming.checkpoints_of(user_path(given["RUN_DIR"])):
         return None
     return StoredPolicy.read(given["START_FROM"])
-
-
-def _task_and_pi(
-    checkpoint: Checkpoint | None, start: StoredPolicy | None, settings: Settings
-) -> tuple[Task | None, PiController | None]:
-    """The task and the tuned loops of whatever the run continues from."""
-    if checkpoint is not None:
-        with checkpoint.archive.reading():
-            task, stored_pi = Task.from_json(checkpoint.header.task), checkpoint.header.pi
-            return task, PiController.from_json(stored_pi, task) if stored_pi else None
-    if start is None:
-        return None, None
-    law = start.task.preprocessing
-    if law.pid is not None and settings.CONTROLLER == "pi":  # the policy is a correction to these very loops
-        return start.task, PiController(start.task, law.pid, hold=law.action_repeat)
-    return start.task, None
 
 
 def _refuse_unreadable_tables(run_dir: Path) -> None:

@@ -1,7 +1,7 @@
 """From a policy's evaluation episodes to its row of eval.csv, and which of two rows is the better policy."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from d4pg.acting.jobs import Episode
 from d4pg.storage.tables import Row
 
 _RUNAWAY_FACTOR = 100
-_FAULTS = ("violated", "non_finite_episodes", "runaway")  # gravest first; each is 0 for a sound policy
+_FAULTS = ("non_finite_episodes", "runaway")  # gravest first; each is 0 for a sound policy
 
 
 def score(episodes: Sequence[Episode], longest_episode: int) -> Row:
@@ -50,23 +50,41 @@ def _runs_away(costs: np.ndarray, first_cost: float) -> bool:
     return bool(far and late[-1] >= 0.9 * tenths.max())
 
 
-def shortcomings(row: Row, travel_budget: float | None) -> list[float]:
-    """What outweighs any return, gravest first: broken limits, blow-ups, runaways, and travel over the budget."""
-    excess_travel = max(0.0, row.get("action_change", 0.0) - travel_budget) if travel_budget else 0.0
-    return [*(row.get(column, 0.0) for column in _FAULTS), excess_travel]
+@dataclasses.dataclass(frozen=True)
+class Ranking:
+    """Which of two rows of eval.csv is the better policy.
 
+    Attributes:
+        best_by: The setting BEST_BY.
+        faults: Further columns that outweigh any return, and are graver than ours.
+        budgets: For a column, the most that it should be. The less it is over that, the better.
+    """
 
-def rank(row: Row, best_by: str | None, travel_budget: float | None = None) -> list[float]:
-    """Higher is better, when compared as lists. `best_by` is the setting BEST_BY."""
-    *faults, excess_travel = shortcomings(row, travel_budget)
-    # A policy that trips saves both cost and travel, so neither may speak for it.
-    order = [*faults, row.get("tripped", 0.0), excess_travel]
-    if best_by is not None:
-        sign = 1 if best_by.strip().startswith("-") else -1
-        chosen = sign * row[column_of(best_by)] if column_of(best_by) in row else np.inf
-        order = [*faults, excess_travel, chosen, row.get("tripped", 0.0)]
-    return [*(-number for number in order), row["mean_return"]]
+    best_by: str | None = None
+    faults: tuple[str, ...] = ()
+    budgets: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
+    @property
+    def column(self) -> str | None:
+        """The one that BEST_BY names."""
+        return self.best_by and self.best_by.strip().removeprefix("-")
 
-def column_of(best_by: str) -> str:
-    return best_by.strip().removeprefix("-")
+    def is_sound(self, row: Row) -> bool:
+        return not any(self._faults(row) + self._overruns(row))
+
+    def rank(self, row: Row) -> list[float]:
+        """Higher is better, when compared as lists."""
+        tripped = row.get("tripped", 0.0)
+        if self.best_by is None:  # a policy that trips saves both cost and budget, so neither may speak for it
+            shortcomings = [*self._faults(row), tripped, *self._overruns(row)]
+        else:
+            sign = 1 if self.best_by.strip().startswith("-") else -1
+            shortfall = sign * row[self.column] if self.column in row else np.inf
+            shortcomings = [*self._faults(row), *self._overruns(row), shortfall, tripped]
+        return [*(-number for number in shortcomings), row["mean_return"]]
+
+    def _faults(self, row: Row) -> list[float]:
+        return [row.get(column, 0.0) for column in (*self.faults, *_FAULTS)]
+
+    def _overruns(self, row: Row) -> list[float]:
+        return [max(0.0, row.get(column, 0.0) - budget) for column, budget in self.budgets.items()]

@@ -1,14 +1,16 @@
 """From the values that a user gave to complete, consistent settings."""
 
-from d4pg.algorithms import algorithm
+from d4pg.algorithms.builtin import algorithm
 from d4pg.config.fields import rules
-from d4pg.config.presets import BUDGETS, DEFAULT_BUDGET, PRESETS
-from d4pg.config.settings import ALGOS, DEFAULT_DISCOUNT, Settings
+from d4pg.config.presets import BUDGETS, D4PG_ONLY_PRESETS, DEFAULT_BUDGET, PRESETS
+from d4pg.config.settings import Settings
+from d4pg.config.values import check_values
 from d4pg.console import notice
 from d4pg.errors import Refusal
 from d4pg.files import Json
 from d4pg.machine import available_cores
 
+MOST_AGENTS = 8  # the largest default of NUM_AGENTS
 BUDGET_SETTINGS = ("NUM_STEPS_TRAIN", "MAX_ENV_STEPS", "MAX_SECONDS")
 # For these, None means "choose for me": it does not override a preset, an algorithm's default or a checkpoint.
 AUTOMATIC = (
@@ -16,7 +18,17 @@ AUTOMATIC = (
     *("MEMORY", "TRACKING", "LIMITS", "MAX_TRAVEL", "CONTROLLER", "DENSE1_SIZE", "DENSE2_SIZE"),
 )
 # An algorithm that lacks one of these refuses it, since ignoring it would solve another problem than the user's.
-_NEVER_IGNORED = ("RECURRENT", "CONTROLLER", "RESIDUAL", "DEMONSTRATIONS", "HINDSIGHT", "LIMITS", "MAX_TRAVEL")
+_NEVER_IGNORED = (
+    *("RECURRENT", "CONTROLLER", "RESIDUAL", "DEMONSTRATIONS", "HINDSIGHT", "LIMITS", "MAX_TRAVEL"),
+    *("ACTOR_LOSSES", "CRITIC_LOSSES", "EXPLORATION"),
+)
+# Giving one of these sets aside a preset's values that would take its place.
+_OVERRIDES = {
+    "DENSE1_SIZE": ("ACTOR_NETWORK", "CRITIC_NETWORK"),
+    "DENSE2_SIZE": ("ACTOR_NETWORK", "CRITIC_NETWORK"),
+    "TAU": ("TARGET_UPDATE_PERIOD",),
+    "UPDATE_AGENT_EP": ("UPDATE_AGENT_STEPS",),
+}
 
 
 def resolve(given: Json, env_name: str, stock: bool, stored: Json | None = None) -> Settings:
@@ -26,40 +38,38 @@ def resolve(given: Json, env_name: str, stock: bool, stored: Json | None = None)
     """
     given = {name: value for name, value in given.items() if value is not None or name not in AUTOMATIC}
     chosen = {**(stored or {}), **given}
-    algo = chosen.get("ALGO", Settings.ALGO)
-    spec = algorithm(algo)
-    values = {**spec.defaults, **PRESETS.get(chosen.get("PRESET", ""), {}), **chosen}
+    algo = algorithm(chosen.get("ALGO", Settings.ALGO))
+    set_aside = {name for own in given for name in _OVERRIDES.get(own, ())}
+    preset = {name: value for name, value in PRESETS.get(chosen.get("PRESET", ""), {}).items() if name not in set_aside}
+    values = {**check_values(Settings, dict(algo.defaults)), **preset, **chosen}
     if all(values.get(name) is None for name in BUDGET_SETTINGS):
-        values["MAX_ENV_STEPS"] = BUDGETS.get(env_name, {}).get(algo, DEFAULT_BUDGET)
-    if values.get("DISCOUNT_RATE") is None and (values.get("V_MIN"), values.get("V_MAX")) != (None, None):
-        values["DISCOUNT_RATE"] = DEFAULT_DISCOUNT  # which such bounds were chosen for
+        values["MAX_ENV_STEPS"] = BUDGETS.get(env_name, {}).get(algo.family, DEFAULT_BUDGET)
     if values.get("NUM_AGENTS") is None:
-        values["NUM_AGENTS"] = max(1, min(available_cores() - spec.learner_cores, spec.most_agents))
+        values["NUM_AGENTS"] = max(1, min(available_cores() - algo.learner_cores, MOST_AGENTS))
     if values.get("ENVS_PER_AGENT") is None:
         # A controller that is a plain function may keep its state in globals.
         several = stock and values.get("CONTROLLER") is None
-        values["ENVS_PER_AGENT"] = spec.envs_per_agent(values["NUM_AGENTS"]) if several else 1
+        values["ENVS_PER_AGENT"] = algo.envs_per_agent(values["NUM_AGENTS"]) if several else 1
     settings = Settings(**values)
     _refuse_contradictions(settings)
-    spec.refuse_settings(settings)
+    algo.refuse_settings(settings)
     _notice_unused_settings(settings, given)
     return settings
 
 
-def applies(setting: str, algo: str) -> bool:
-    """Whether an algorithm takes any notice of a setting."""
-    algos = rules(Settings)[setting].algos
-    return not algos or algo in algos
+def applies(setting: str, algo: object) -> bool:
+    """Whether the algorithm that this value of ALGO stands for takes any notice of a setting."""
+    return algorithm(algo).uses(setting)
 
 
 def _refuse_contradictions(s: Settings) -> None:
+    algo = algorithm(s.ALGO)
     for name in _NEVER_IGNORED:
-        if getattr(s, name) not in (None, False) and not applies(name, s.ALGO):
+        if getattr(s, name) not in (None, False, ()) and not algo.uses(name):
             algos = " or ".join(rules(Settings)[name].algos)
-            raise Refusal(f"{name} is not supported with {s.ALGO}. Remove it, or use {algos}.")
-    owners = [algo for algo in ALGOS if s.PRESET and s.PRESET in algorithm(algo).own_presets]
-    if owners and s.ALGO not in owners:
-        raise Refusal(f'PRESET="{s.PRESET}" is a form of {owners[0]}, but ALGO is {s.ALGO}. Remove one of them.')
+            raise Refusal(f"{name} is not supported with {algo.name}. Remove it, or use {algos}.")
+    if s.PRESET in D4PG_ONLY_PRESETS and algo.family != "D4PG":
+        raise Refusal(f'PRESET="{s.PRESET}" is a form of D4PG, but ALGO is {algo.name}. Remove one of them.')
     if s.RESIDUAL is not None and s.CONTROLLER is None:
         raise Refusal("RESIDUAL is a correction to a controller. Give CONTROLLER too.")
     if s.RESIDUAL is not None and s.DEMONSTRATIONS is not None:
@@ -70,6 +80,6 @@ def _refuse_contradictions(s: Settings) -> None:
 
 def _notice_unused_settings(settings: Settings, given: Json) -> None:
     if unused := [name for name in given if given[name] not in (None, False) and not applies(name, settings.ALGO)]:
-        notice(f"With {settings.ALGO}, setting {', '.join(unused)} has no effect.")
+        notice(f"With {algorithm(settings.ALGO).name}, setting {', '.join(unused)} has no effect.")
     if settings.REPRODUCIBLE and settings.NUM_STEPS_TRAIN is None and settings.MAX_ENV_STEPS is None:
         notice("REPRODUCIBLE needs MAX_ENV_STEPS or NUM_STEPS_TRAIN: a run that the clock ends will vary.")

@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
+from d4pg.algorithms.builtin import algorithm
 from d4pg.config.fields import rules
 from d4pg.config.settings import Settings
-from d4pg.config.values import ADDED_SETTINGS, check_values
+from d4pg.config.values import check_values
 from d4pg.console import notice
 from d4pg.envs import naming
 from d4pg.errors import Refusal
@@ -15,14 +16,19 @@ from d4pg.policy.task import Task
 from d4pg.storage import checkpoints
 from d4pg.storage.checkpoints import Checkpoint
 from d4pg.storage.folder import CHECKPOINTS, POLICIES, checkpoint_folders, holds_a_run, refuse_if_held, runs_of
+from d4pg.storage.migrations import ADDED_SETTINGS
 from d4pg.training.resolve import BUDGET_SETTINGS, applies
 
-CODE_SETTINGS = ("ACTOR_NETWORK", "CRITIC_NETWORK", "CONTROLLER")  # may be callables, of which a file holds the name
+# These may be code, or lists of it, of which a file holds only the names.
+CODE_SETTINGS = (
+    *("ALGO", "CRITIC", "ACTOR_NETWORK", "CRITIC_NETWORK"),
+    *("CONTROLLER", "EXPLORATION", "ACTOR_LOSSES", "CRITIC_LOSSES", "CALLBACKS"),
+)
 # A policy records these, so that START_FROM can build the same networks.
 ARCHITECTURE = (
     *("ACTOR_NETWORK", "CRITIC_NETWORK", "DENSE1_SIZE", "DENSE2_SIZE", "NORMALISE_OBSERVATIONS", "RECURRENT"),
     *("LSTM_SIZE", "NUM_ATOMS", "CRITIC_ACTIVATION", "ACTOR_LAYER_NORM", "USE_LAYER_NORM", "USE_BATCH_NORM"),
-    "QUADRATIC_UNITS",
+    *("QUADRATIC_UNITS", "CRITIC", "NUM_CRITICS", "ALGO"),
 )
 # A policy's Preprocessing has a field of each of these names, in lower case.
 _PREPROCESSING = (
@@ -37,7 +43,7 @@ _FITTED_TO_THE_MACHINE = ("NUM_AGENTS", "ENVS_PER_AGENT")
 def find_run_dir(given: Json, env_name: str) -> Path | None:
     """RUN_DIR, or the newest run for RESUME, or None for a new folder. Refuses a folder that is in use."""
     if given.get("RUN_DIR") is None:
-        runs = runs_of(env_name, given.get("ALGO", Settings.ALGO)) if given.get("RESUME") else []
+        runs = runs_of(env_name, algorithm(given.get("ALGO", Settings.ALGO)).name) if given.get("RESUME") else []
         return runs[-1].resolve() if runs else None
     path = user_path(given["RUN_DIR"]).resolve()
     refuse_if_held(path)  # before the workers are started for nothing
@@ -90,8 +96,9 @@ def settings_of_checkpoint(checkpoint: Checkpoint, given: Json, env_name: str) -
             f"ENV cannot change on a resume: the checkpoint has {stored_env}, not {env_name}. To carry its policy "
             "over, use START_FROM."
         )
-    _refuse_missing_code(stored, given, "The checkpoint")
+    refuse_missing_code(stored, given, "The checkpoint")
     dropped = {*_PER_LAUNCH, *given, *(name for name in _FITTED_TO_THE_MACHINE if name not in checkpoint.header.given)}
+    dropped |= {name for name in CODE_SETTINGS if names_code(stored.get(name))}  # a name in a file is never imported
     if any(name in given for name in BUDGET_SETTINGS):
         lapsed = [
             name for name in (*BUDGET_SETTINGS, "TARGET_RETURN") if name not in given and stored[name] is not None
@@ -113,33 +120,35 @@ def with_stored_limits(checkpoint: Checkpoint, given: Json) -> Json:
 
 def settings_of_policy(start: StoredPolicy, given: Json) -> Json:
     """The checked values that a run must share with the policy that it starts from."""
-    _refuse_missing_code(start.architecture, given, "START_FROM's policy")
+    refuse_missing_code(start.architecture, given, "START_FROM's policy")
     values = {name: value for name, value in (ADDED_SETTINGS | start.architecture).items() if name in ARCHITECTURE}
     values |= {name: getattr(start.task.preprocessing, name.lower()) for name in _PREPROCESSING}
-    values = check_values(Settings, values | {"ALGO": start.algo, "MEMORY": bool(start.task.preprocessing.memory)})
-    free = {"ACTION_REPEAT", "IMAGES", *(name for name in CODE_SETTINGS if _names_code(values.get(name)))}
+    values = check_values(Settings, {"ALGO": start.algo} | values | {"MEMORY": bool(start.task.preprocessing.memory)})
+    free = {"ACTION_REPEAT", "IMAGES", *(name for name in CODE_SETTINGS if names_code(values.get(name)))}
     if clashes := [name for name in values if name in given and name not in free and given[name] != values[name]]:
         found = ", ".join(f"{name}={values[name]!r:.60}" for name in clashes)
         raise Refusal(
             f"START_FROM's policy was trained with {found}. Leave {' and '.join(clashes)} out, or give the same."
         )
-    if start.task.preprocessing.limits and applies("LIMITS", start.algo):  # unless the user gives others
+    values = {name: value for name, value in values.items() if not (name in CODE_SETTINGS and names_code(value))}
+    # The user may give other values for the rest.
+    values["DISCOUNT_RATE"] = start.discount
+    if start.task.preprocessing.limits and applies("LIMITS", (values | given).get("ALGO", Settings.ALGO)):
         values["LIMITS"] = start.task.preprocessing.limits
     return values | ({"CONTROLLER": "pi"} if start.task.preprocessing.pid else {})
 
 
-def refuse_changes(stored: Json, now: Json) -> None:
-    """Refuses a resume that changes a fixed setting. Both arguments are settings as JSON."""
+def refuse_changes(stored: Json, now: Json, algo: object) -> None:
+    """Refuses a resume that changes a fixed setting. The first two arguments are settings as JSON."""
 
     def may_differ(name: str) -> bool:
-        moved_code = name in CODE_SETTINGS and _names_code(stored[name]) and _names_code(now[name])
-        was_found = name == "DISCOUNT_RATE" and stored[name] is None
-        return name == "ENV" or moved_code or was_found or (name, now[name]) == ("REPLAY_MEM_SIZE", None)
+        moved_code = name in CODE_SETTINGS and names_code(stored[name]) and names_code(now[name])
+        return name == "ENV" or moved_code or (name, now[name]) == ("REPLAY_MEM_SIZE", None)
 
     changed = [
         name
         for name, rule in rules(Settings).items()
-        if rule.fixed and name in stored and applies(name, now["ALGO"]) and not may_differ(name)
+        if rule.fixed and name in stored and applies(name, algo) and not may_differ(name)
         if json.dumps(stored[name], sort_keys=True) != json.dumps(now[name], sort_keys=True)
     ]
     # One controller of the user's may replace another, but the networks depend on whether there is one.
@@ -154,14 +163,19 @@ def _belongs_to(file: Path, run_dir: Path) -> bool:
     return any(user_path(file).resolve().is_relative_to(folder.resolve()) for folder in checkpoint_folders(run_dir))
 
 
-def _names_code(value: object) -> bool:
-    """Whether a stored value stands for a callable, as "file.py:name" does and "pi" or a list of widths does not."""
-    return isinstance(value, str) and ":" in value
+def names_code(value: object) -> bool:
+    """Whether a stored value stands for code, as "file.py:name" does and "pi" or a list of widths does not."""
+    return any(isinstance(item, str) and ":" in item for item in (value if isinstance(value, list) else [value]))
 
 
-def _refuse_missing_code(stored: Json, given: Json, source: str) -> None:
+def refuse_missing_code(stored: Json, given: Json, source: str) -> None:
+    """Refuses unless each of the `stored` settings that names code is given again, or comes with ALGO."""
+    supplied = {
+        *algorithm(given.get("ALGO", Settings.ALGO)).defaults,
+        *(name for name in given if given[name] is not None),
+    }
     for name in CODE_SETTINGS:
-        if _names_code(stored.get(name)) and given.get(name) is None:
+        if names_code(stored.get(name)) and name not in supplied:
             raise Refusal(
                 f"{source} was trained with {name}={stored[name]!r:.200}. A file holds no code, so give {name} again."
             )

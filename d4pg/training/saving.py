@@ -3,46 +3,60 @@
 import contextlib
 import dataclasses
 import itertools
+import os
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from d4pg.algorithms.schedule import Limiter
+from d4pg.algorithms.builtin import algorithm
+from d4pg.config.settings import Settings
 from d4pg.console import notice
 from d4pg.envs import naming
-from d4pg.errors import Refusal
+from d4pg.errors import Diverged, Refusal
 from d4pg.files import to_json
 from d4pg.policy.controller import corrected_controller
 from d4pg.policy.stored import StoredPolicy
+from d4pg.redaction import is_withheld
 from d4pg.storage.checkpoints import BackgroundWriter, Checkpoint, Header, listed, write_checkpoint
-from d4pg.storage.folder import POLICIES, RunFolder
+from d4pg.storage.folder import CHECKPOINTS, POLICIES, RunFolder
 from d4pg.storage.opening import without_private_values
 from d4pg.training.budget import Budget, Counters
-from d4pg.training.findings import Evidence
+from d4pg.training.callbacks import Callbacks
+from d4pg.training.collection import Collection
+from d4pg.training.findings import History
 from d4pg.training.plan import Plan, as_json
 from d4pg.training.resuming import ARCHITECTURE
 from d4pg.training.workers import evaluation_kwargs
-
-if TYPE_CHECKING:
-    from d4pg.algorithms.learner import Learner
 
 
 class Saver:
     """Turns the learner's state into policies and checkpoints, and writes them into the run's folder."""
 
     def __init__(
-        self, plan: Plan, folder: RunFolder, learner: "Learner", counters: Counters, budget: Budget, limiter: Limiter
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        collection: Collection,
+        callbacks: Callbacks,
+        counters: Counters,
+        budget: Budget,
     ) -> None:
-        self._plan, self._folder, self._learner = plan, folder, learner
-        self._counters, self._budget, self._limiter = counters, budget, limiter
-        self._settings, self._provenance = as_json(plan.settings, plan.env_name), naming.provenance(plan.env_name)
+        self._plan = plan
+        self._folder = folder
+        self._collection = collection
+        self._learner = learner = collection.learner
+        self._callbacks = callbacks
+        self._counters = counters
+        self._budget = budget
+        self._settings = as_json(plan.settings, plan.env_name)
+        self._provenance = naming.provenance(plan.env_name)
         self._writer = BackgroundWriter()
         self._controller = corrected_controller(plan.settings, learner.task)
         up_to_date = plan.checkpoint and [plan.checkpoint.path.resolve()] == listed(folder.checkpoints)[-1:]
         self._saved_counts = (counters.env_steps, counters.updates) if up_to_date else None
         self._last_save = time.monotonic()
-        self.evidence = Evidence(**plan.checkpoint.header.evidence) if plan.checkpoint else Evidence()
+        self.history = History(**plan.checkpoint.header.history) if plan.checkpoint else History()
 
     def policy(self) -> StoredPolicy:
         """The learner's present policy, ready to be evaluated or written."""
@@ -50,7 +64,7 @@ class Saver:
         policy = StoredPolicy(
             network=learner.policy_network().checked(),
             task=learner.task,
-            algo=s.ALGO,
+            algo=algorithm(s.ALGO).name,
             env=self._plan.env_name,
             env_kwargs=to_json(evaluation_kwargs(s)),
             discount=learner.discount,
@@ -121,16 +135,17 @@ class Saver:
         (state, arrays), policy = self._learner.snapshot(), self.policy()
         header = Header(
             settings=self._settings,
-            given=sorted(self._plan.given),
+            given=sorted(self._plan.given | self._plan.fitted),
             task=self._learner.task.to_json(),
             counters=dataclasses.asdict(self._counters),
             progress=self._budget.progress(),
-            credit=self._limiter.credit,
+            steps_ahead=self._collection.limiter.steps_ahead,
             best_return=best,
             replay_size=self._learner.replay_size(),
             learner=state,
-            evidence=dataclasses.asdict(self.evidence),
-            pi=self._plan.pi.to_json() if self._plan.pi else None,
+            history=dataclasses.asdict(self.history),
+            callbacks=self._callbacks.states(),
+            attributes=to_json(self._collection.attributes),
         )
 
         def write() -> Path:
@@ -144,4 +159,31 @@ class Saver:
 def _made_alike(first: StoredPolicy, second: StoredPolicy) -> bool:
     """Whether two policies come from the same simulator, arguments, algorithm and networks."""
     names = ("task", "algo", "env", "env_kwargs", "architecture")
-    return all(getattr(first, name) == getattr(second, name) for name in names)
+    is_comparable = not is_withheld(first.env_kwargs)  # withheld text may have been any
+    return is_comparable and all(getattr(first, name) == getattr(second, name) for name in names)
+
+
+def save_anywhere(
+    save: Callable[[RunFolder], Path], folder: RunFolder, settings: Settings
+) -> tuple[RunFolder, Path] | None:
+    """After an error: tries `save`, which writes a checkpoint, on the run's folder and then on new ones.
+
+    Returns the first folder in which it worked and the checkpoint's path, or None.
+    """
+    for candidate in _rescue_folders(folder, settings):
+        with contextlib.suppress(OSError, Diverged, MemoryError):
+            return candidate, save(candidate)
+    return None
+
+
+def _rescue_folders(folder: RunFolder, settings: Settings) -> Iterator[RunFolder]:
+    """The run's folder wherever it has been moved, a new one in the current folder, and one in the temporary folder."""
+    if relocated := folder.relocated():
+        yield relocated
+    self_contained = dataclasses.replace(settings, CKPT_DIR=None, LOG_DIR=None)
+    for parent in (os.curdir, None):
+        with contextlib.suppress(OSError):
+            path = Path(tempfile.mkdtemp(prefix="d4pg-rescue-", dir=parent)).resolve()
+            yield RunFolder(path, self_contained)
+            (path / CHECKPOINTS).rmdir()  # reached only if saving failed there too
+            path.rmdir()

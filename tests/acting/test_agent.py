@@ -10,8 +10,8 @@ from d4pg.acting.evaluator import Evaluator
 from d4pg.acting.exploration import Noise, noise_share
 from d4pg.acting.jobs import Collect, Episode, Evaluate
 from d4pg.policy.preprocessing import Preprocessing
-from d4pg.training.resolve import resolve
-from d4pg.training.workers import supervise
+from d4pg.training.plan import make_plan
+from d4pg.training.workers import RunWorkers
 
 
 def test_no_step_is_lost_repeated_or_carried_across_a_reset():
@@ -30,9 +30,9 @@ def test_no_step_is_lost_repeated_or_carried_across_a_reset():
 
 
 def test_seed_0_gives_each_agent_each_replacement_and_each_resume_its_own_episodes():
-    settings, firsts = resolve({"ENV": "Pendulum-v1", "NUM_AGENTS": 2, "RANDOM_SEED": 0}, "", False), []
+    plan, firsts = make_plan({"ENV": "Pendulum-v1", "NUM_AGENTS": 2, "RANDOM_SEED": 0}), []
     for launch, name, replacements in [(1, "agent 0", 0), (1, "agent 1", 0), (1, "agent 0", 1), (2, "agent 0", 0)] * 2:
-        agent = supervise(settings, "Pendulum-v1", launch)._recipes[name](replacements)()
+        agent = RunWorkers(plan, Preprocessing(), launch)._maker(name, replacements)()
         firsts.append(finish(agent.run(Collect(1, warm_up=True), None)).statistics.reward_span.lowest)
     assert len(set(firsts)) == 4 and firsts[:4] == firsts[4:]
 
@@ -52,8 +52,11 @@ def test_noise_has_a_scale_for_each_episode_and_falls_with_episodes_and_the_budg
     network, left = rig.learner.acting_network(), noise_share(rig.settings, episodes, progress)
     assert left == pytest.approx(share)
     noise = Noise(dataclasses.replace(rig.settings, NOISE_CORRELATION=0), 0, rig.task.actions, np.random.default_rng(0))
-    noise.begin_episodes(np.arange(200))
-    actions = [noise.around(np.zeros((200, 1)), rig.task.observer.blank(200), network, left) for _ in range(2000)]
+    noise.reset(np.arange(200))
+    actions = [
+        noise.act(np.zeros((200, 1)), rig.task.observer.blank(200), network, Collect(1, False, noise_share=left))
+        for _ in range(2000)
+    ]
     scales = np.quantile(np.std(actions, axis=0), (0, 0.5, 1))
     assert scales == pytest.approx(share * np.array([0.05, 0.1, 0.2]), rel=0.1)
 

@@ -2,13 +2,14 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import simulators_of
+from helpers import simulators_of, skip_without_its_extra
 from policies import task_of
 
 from d4pg.acting.episodes import finish
 from d4pg.acting.memory_probe import MemoryProbe, is_worth_probing, poles_for
 from d4pg.policy.preprocessing import Preprocessing
 from utils import blind_cartpole
+from utils.benchmarks.linear_plants import Balance
 
 
 class Lag(gymnasium.Env):
@@ -34,7 +35,7 @@ class Lag(gymnasium.Env):
 
 
 def probe(env, forced=False, **preprocessing):
-    return finish(MemoryProbe(0, forced, timed=False).run(simulators_of(env, Preprocessing(**preprocessing))))
+    return finish(MemoryProbe(forced).run(simulators_of(env, Preprocessing(**preprocessing))))
 
 
 def test_the_time_constants_rise_in_equal_ratios():
@@ -47,6 +48,12 @@ def test_the_time_constants_rise_in_equal_ratios():
 )
 def test_memory_is_on_only_where_the_observation_is_not_the_whole_state(env, is_needed):
     assert bool(probe(env)) == is_needed
+
+
+@pytest.mark.parametrize("env", [Balance, "dm_control/cartpole-swingup-v0", "dm_control/acrobot-swingup-v0"])
+def test_a_smooth_plant_that_is_fully_observed_needs_none_though_its_last_change_predicts_well(env):
+    skip_without_its_extra(str(env))
+    assert probe(env) == ()
 
 
 def test_a_frame_stack_that_shows_the_speeds_needs_no_memory():

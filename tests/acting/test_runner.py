@@ -13,6 +13,7 @@ from d4pg.acting.actors import ChoosingActor, ControllerActor
 from d4pg.acting.episodes import play, summarise
 from d4pg.acting.evaluator import Evaluator
 from d4pg.acting.jobs import Describe, Evaluate, LimitResult
+from d4pg.control.training import Travel
 from d4pg.envs.scenario import Scenario
 from d4pg.policy.preprocessing import Preprocessing
 
@@ -147,11 +148,18 @@ def test_a_simulator_may_declare_its_limits_and_the_settings_win_on_the_same_sig
 
 
 def test_a_rollout_carries_the_travel_and_the_worst_excess_of_each_step():
-    rig = Rig(raw_rollouts, ENV=Tank, ENV_KWARGS={"length": 8}, ACTION_REPEAT=2, LIMITS={0: (None, 9)})
+    rig = Rig(
+        raw_rollouts, monitors=[Travel], ENV=Tank, ENV_KWARGS={"length": 8}, ACTION_REPEAT=2, LIMITS={0: (None, 9)}
+    )
     first, second = (rig.collect(steps, warm_up=True).experience for steps in (3, 5))
     actions, travel, excess, before = (
         np.concatenate([read(first), read(second)]).ravel()
-        for read in (lambda r: r.actions, lambda r: r.travel, lambda r: r.excess, lambda r: r.observations["vector"])
+        for read in (
+            lambda r: r.actions,
+            lambda r: r.extras["travel"],
+            lambda r: r.extras["excess"],
+            lambda r: r.observations["vector"],
+        )
     )
     assert travel == pytest.approx(np.abs(np.diff(actions, prepend=0)) * (np.arange(8) % 4 > 0))
     assert excess == pytest.approx(np.maximum(before + 10 * actions, before + 20 * actions) - 9, abs=1e-4)

@@ -8,6 +8,7 @@ import simulators
 from helpers import Rig, quick, raw_rollouts, rows, simulators_of
 
 import d4pg
+from d4pg.acting.runaway import RunawayGuard
 from d4pg.cli import main
 from d4pg.replay.transitions import Rollout
 
@@ -102,8 +103,8 @@ def test_a_vector_of_one_gives_the_steps_of_a_lone_simulator(mode):
         for env in (simulators.Tank, lambda: tanks(mode, [6]))
     )
     assert len(row.rewards) >= 8 and lone.rewards[0] == pytest.approx(-32 + 80 / 9)
-    for name, array in vars(row).items():
-        assert array.tobytes() == vars(lone)[name][: len(array)].tobytes(), name
+    for name in vars(row).keys() - {"extras"}:
+        assert vars(row)[name].tobytes() == vars(lone)[name][: len(row.rewards)].tobytes(), name
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -158,9 +159,9 @@ class CuttingColumnZero:
     ("mode", "wrapped", "taken"),
     [(None, False, 28), *[(mode, False, 28) for mode in MODES], *zip(MODES, [True] * 3, [8, 10, 28], strict=True)],
 )
-def test_after_a_runaway_is_cut_the_next_episode_starts_from_a_reset(mode, wrapped, taken):
+def test_after_a_runaway_is_cut_the_next_episode_starts_from_a_reset(mode, wrapped, taken, monkeypatch):
     rig = Rig(raw_rollouts, ENV=(lambda: tanks(mode, wrapped=wrapped)) if mode else simulators.Tank, ENVS_PER_AGENT=2)
-    rig.algorithm.runaway_guard = lambda settings, count: CuttingColumnZero()
+    monkeypatch.setattr(RunawayGuard, "runs_away", CuttingColumnZero().runs_away)
     report = rig.collect(2 * 28, warm_up=True)
     steps = valid_steps(report.experience)
     assert len(steps.first) == taken

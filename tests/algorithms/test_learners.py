@@ -7,7 +7,7 @@ import tensorflow as tf
 from helpers import ALGOS, Rig, quick
 
 import d4pg
-from d4pg.algorithms.d4pg.support import EvenSupport
+from d4pg.algorithms.support import EvenSupport
 from d4pg.files import Archive, write_archive
 from d4pg.networks.builder import normalise
 from d4pg.networks.optimiser import Adam
@@ -46,6 +46,28 @@ def test_each_algorithm_learns_a_delayed_reward_that_only_bootstrapping_can_carr
     assert rig.mean_return(100) > -0.15
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("chosen", [{"ALGO": "DDPG"}, {"ALGO": "TD3"}, {"PRESET": "paper"}, {"PRESET": "classic"}])
+def test_each_published_recipe_learns(chosen):
+    quicker = {"ACTOR_LEARNING_RATE": 2e-3, "CRITIC_LEARNING_RATE": 3e-3, "ENV_KWARGS": {"gain": 5.0}}
+    rig = Rig(**quick(DISCOUNT_RATE=0.3, **quicker | chosen))
+    rig.train(25)
+    assert rig.mean_return() > -7, "doing nothing gives -20"
+
+
+def test_the_target_is_the_lower_twins_and_target_networks_are_copied_at_their_period():
+    rig = Rig(**quick(CRITIC="scalar", NUM_CRITICS=2, TARGET_UPDATE_PERIOD=5, FINAL_LAYER_INIT=0, REWARD_SCALE=1))
+    learner, targets = rig.learner, []
+    for critic, bias in zip(learner.target.critics, (8.0, -2.0), strict=True):
+        critic.variables[-1].assign([bias])
+    learner.critic.diagnostics = lambda rewards, discounts, outputs: {"next": tf.reduce_mean(outputs)}
+    rig.feed(200, warm_up=True)
+    for updates in (4, 1):
+        learner.update(updates, 0)
+        targets.append((learner.metrics()["next"], learner.target.critics[0].variables[-1].numpy()[0]))
+    assert targets == [(-2, 8), (-2, learner.online.critics[0].variables[-1].numpy()[0])]
+
+
 @pytest.mark.parametrize(("algo", "calls"), [("D4PG", 30), ("PPO", 30)])
 def test_a_privileged_critic_explains_what_the_policy_cannot_see(algo, calls):
     rig = Rig(**quick(algo, ENV="simulators:Privileged", CRITIC_ONLY=["truth"], DISCOUNT_RATE=0.1))
@@ -58,7 +80,7 @@ def test_a_privileged_critic_explains_what_the_policy_cannot_see(algo, calls):
 
 
 def test_smoothness_calms_the_actions(monkeypatch):
-    monkeypatch.setattr("d4pg.algorithms.d4pg.learner._SMOOTHNESS_RAMP_UPDATES", 10)
+    monkeypatch.setattr("d4pg.algorithms.terms._SMOOTHNESS_RAMP_UPDATES", 10)
 
     def change(smoothness):
         rig = Rig(**quick(DISCOUNT_RATE=0.5, SMOOTHNESS=smoothness))
@@ -105,15 +127,15 @@ def test_d4pgs_numpy_networks_agree_with_keras(settings):
     network, twin = rig.learner.policy_network(), rig.learner.target
     observations = rig.learner.replay.unpack(rig.learner.replay.rows(np.arange(5))["observations"])
     features, _ = network.features(observations, network.blank_memory(5))
-    twin_features = twin.features(normalise(observations, network.normalisers))
+    twin_features = twin.encode(normalise(observations, network.normalisers))
     np.testing.assert_allclose(network.actor(features), twin.actor(twin_features), atol=1e-5)
     inputs = np.hstack([features, np.ones((5, 1), np.float32)])
-    np.testing.assert_allclose(network.critic(inputs), twin.critic(tf.constant(inputs)), atol=1e-5)
+    np.testing.assert_allclose(network.critic(inputs), twin.critics[0](tf.constant(inputs)), atol=1e-5)
 
 
-@pytest.mark.parametrize("algo", ALGOS)
+@pytest.mark.parametrize("algo", [*ALGOS, "TD3"])
 def test_the_first_update_after_a_resume_is_the_uninterrupted_one(algo):
-    own = {"PPO": {"PPO_OBJECTIVE": "kl"}, "ACER": {"REPLAY_START": 100}}.get(algo, {})
+    own = {"TD3": {"REWARD_SCALE": None}, "PPO": {"PPO_OBJECTIVE": "kl"}, "ACER": {"REPLAY_START": 100}}.get(algo, {})
     rig = Rig(**quick(algo, REPLAY_MEM_SIZE=400, **own))
     rig.train(4)
     state, arrays = rig.learner.snapshot()

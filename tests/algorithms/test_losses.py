@@ -4,7 +4,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d4pg.algorithms.d4pg import losses
+from d4pg.algorithms import losses
 from d4pg.networks.optimiser import Adam, Soap
 
 
@@ -63,17 +63,29 @@ def test_divergence_by_hand_and_no_gradient_reaches_its_target():
     target, logits = floats([[1, 0], [0.5, 0.5]], np.zeros((2, 2)))
     with tf.GradientTape() as tape:
         tape.watch([target, logits])
-        errors = losses.critic_loss(target, logits)
+        errors = losses.categorical_loss(target, logits)
     np.testing.assert_allclose(errors, [np.log(2), 0], atol=1e-6)
     to_target, to_logits = tape.gradient(errors, [target, logits])
     assert to_target is None
     np.testing.assert_allclose(to_logits, [[-0.5, 0.5], [0, 0]], atol=1e-6)
 
 
+def test_the_quantile_loss_by_hand():
+    # The levels are 1/4 and 3/4. Errors above a quantile weigh its level, and those below it the rest.
+    loss = losses.quantile_loss(*floats([[0, 2]], [[1, 4]]))
+    np.testing.assert_allclose(loss, [(0.25 * 1 + 0.25 * 4 + 0.25 * 1 + 0.75 * 2) / 4])
+
+
+def test_gradients_are_clipped_to_their_joint_norm():
+    weights = [tf.Variable([0.0]), tf.Variable([0.0])]
+    adam = Adam(weights, max_norm=1.0)
+    adam.apply(floats([3], [4]), tf.constant(0.1))
+    np.testing.assert_allclose([mean.numpy()[0] for mean in adam.means], [0.06, 0.08], rtol=1e-5)
+
+
 def test_the_actors_penalties_by_hand():
     (changes,) = floats([[0.3, -0.3], [0, 0.6]])
     assert float(losses.smoothness_loss(changes)) == pytest.approx(0.09 * (2 * np.log(2) + np.log(5)) / 4)
-    np.testing.assert_allclose(losses.travel(changes), [0.3, 0.3])
     assert float(losses.saturation_loss(*floats([[3, -2], [0.5, -1]]), margin=1.0)) == (4 + 1) / 4
 
 

@@ -1,21 +1,15 @@
 """The rules that D4PG applies between compiled calls."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import Rig, quick
 
-from d4pg.algorithms.d4pg.limit_penalty import LimitPenalty
-from d4pg.algorithms.d4pg.n_step_share import NStepShare
-from d4pg.algorithms.d4pg.warm_start import SETTLING_UPDATES, Emphasis, WarmStart
+from d4pg.algorithms.algorithm import dense_sizes
 from d4pg.config.settings import Settings
-from d4pg.networks.sizes import dense_sizes
-from d4pg.replay.statistics import Moments, Statistics
-
-
-def test_a_run_from_nothing_has_no_hand_over():
-    assert WarmStart(Settings()).emphasis(0) == Emphasis(1, 1, 0, 0)
+from d4pg.training.builtin_callbacks import SETTLING_UPDATES, HandOver
 
 
 @pytest.mark.parametrize(
@@ -23,39 +17,42 @@ def test_a_run_from_nothing_has_no_hand_over():
     [({"CONTROLLER": abs}, False), ({"DEMONSTRATIONS": ("log.csv",)}, False), ({"START_FROM": "run"}, True)],
 )
 def test_every_head_start_hands_over_on_one_clock(settings, keeps_still):
-    start = WarmStart(Settings(**settings))
-    assert start.emphasis(0) == start.emphasis(SETTLING_UPDATES) == Emphasis(0 if keeps_still else 1, 0, 50, 0.5)
-    later = start.emphasis(2 * SETTLING_UPDATES)
-    assert (later.policy_gradient, later.cloning) == pytest.approx((1 - 1 / math.e, 50 / math.e))
-    assert start.emphasis(100 * SETTLING_UPDATES) == pytest.approx((1, 1, 0, 0.1))
+    def emphasis(updates):
+        learner, hand_over = SimpleNamespace(actor_losses=[]), HandOver()
+        hand_over.on_start(SimpleNamespace(settings=Settings(**settings), learner=learner, updates=updates))
+        assert len(learner.actor_losses) == (not keeps_still)
+        return (
+            learner.actor_rate_factor,
+            learner.policy_gradient_weight,
+            hand_over._cloning.weight,
+            learner.logged_share,
+        )
+
+    assert emphasis(0) == emphasis(SETTLING_UPDATES) == (0 if keeps_still else 1, 0, 50, 0.5)
+    assert emphasis(2 * SETTLING_UPDATES)[1:3] == pytest.approx((1 - 1 / math.e, 50 / math.e))
+    assert emphasis(100 * SETTLING_UPDATES) == pytest.approx((1, 1, 0, 0.1))
 
 
-def test_the_share_of_n_step_rows_falls_with_the_fourth_power_of_the_gap_unless_n_is_given():
-    found, given, shares = NStepShare(always=False), NStepShare(always=True), []
-    for gap in (-1, 0.5, 1, 5):
-        for share in (found, given):
-            share.add(gap, updates=10_000)
-        shares.append((found(), given()))
-    assert np.array(shares) == pytest.approx(np.array([(1, 1), (1, 1), (1 / 16, 1), (1e-4, 1)]))
+@pytest.mark.parametrize(("n_steps", "expected"), [(None, [1, 1, 1 / 16, 1e-4]), (5, [1, 1, 1, 1])])
+def test_the_share_of_n_step_rows_falls_with_the_fourth_power_of_the_gap_unless_n_is_given(
+    n_steps, expected, monkeypatch
+):
+    monkeypatch.setattr("d4pg.algorithms.off_policy.OffPolicyLearner.update", lambda *arguments: None)
+    learner, shares = Rig(**quick(N_STEP_RETURNS=n_steps)).learner, []
+    for learner.action_gap in (-1, 0.5, 1, 5):
+        learner.update(1, 0)
+        shares.append(learner.n_step_share)
+    assert shares == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("share", [0, 0.25, 1])
 def test_batches_have_that_share_of_n_step_rows(share):
-    rig, rng = Rig(ENV="simulators:Tracking", ENV_KWARGS={"length": 999}), np.random.default_rng(0)
+    rig = Rig(ENV="simulators:Tracking", ENV_KWARGS={"length": 999}, DISCOUNT_RATE=0.9)
     rig.feed(404, warm_up=True)
-    source = rig.learner.source
-    discounts = source.batches(source.sample(40, 1, 0, rng), share, 0.9, rng).discounts
+    rig.learner.n_step_share = share
+    discounts = rig.learner.sample(beta=1).discounts
     assert np.isclose(discounts, 0.9**5).mean() == pytest.approx(share, abs=0.02)
     assert np.isclose(discounts, 0.9).mean() == pytest.approx(1 - share, abs=0.02)
-
-
-@pytest.mark.parametrize(("signal_unit", "reward_unit"), [(1, 1), (100, 1), (1, 0.01)])
-def test_the_penalty_for_a_limit_is_a_hinge_that_is_free_of_units(signal_unit, reward_unit):
-    penalty = LimitPenalty()
-    penalty.add(signal_unit * np.array([[-3.0], [-1.0], [-np.inf]]))  # a standard deviation of 1
-    statistics = Statistics(rewards=Moments.of(reward_unit * np.array([[5.0], [7.0]])))
-    found = penalty(signal_unit * np.array([[-np.inf], [-0.2], [0], [0.9], [1e9]]), statistics)
-    assert found / reward_unit == pytest.approx([0, 0, 4, 22, 60], abs=1e-4)
 
 
 @pytest.mark.parametrize(("given", "sizes"), [({}, (64, 64)), ({"DENSE2_SIZE": 7}, (64, 7))])

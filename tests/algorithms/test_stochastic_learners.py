@@ -7,8 +7,8 @@ import tensorflow as tf
 from helpers import Rig, python, quick, rows
 
 import d4pg
+from d4pg.control.training import Travel, TravelCharge
 from d4pg.replay.buffer import fields_of
-from d4pg.replay.sequences import travel_charges
 
 BRANCHING = dict.fromkeys(("ACTOR_NETWORK", "CRITIC_NETWORK"), "simulators:branching")
 
@@ -60,16 +60,16 @@ def test_ppo_learns_through_an_absurd_number_in_the_warmup_and_another_in_a_roll
 
 
 def test_travel_is_charged_from_its_mean_over_valid_steps():
-    charges = travel_charges(np.array([0.5, 0.1, 9.0]), np.array([True, True, False]), price=10.0)
-    np.testing.assert_allclose(charges, [2, -2, 0])
+    charges = TravelCharge(budget=0.1, weight=1)({"travel": np.array([0.5, 0.1, 9.0])}, np.arange(3) < 2, 1.0)
+    np.testing.assert_allclose(charges, [-2, 2, 0])
 
 
 def test_acer_charges_stored_steps_at_the_present_price():
-    rig = Rig(**quick("ACER", MAX_TRAVEL=0.1))
+    rig = Rig(monitors=[Travel], **quick("ACER"))
     rig.feed()
     learner, stored = rig.learner, rig.learner.replay.rows(np.arange(4))
     assert set(stored["travel"].ravel()) == {0, 1} and set(stored["rewards"].ravel()) == {0, -1}
-    learner.travel_weight = 3 * 0.1 / learner.statistics.reward_unit()  # a price of 3
+    learner.reward_terms.append(TravelCharge(0.1, 3 * 0.1 / learner.statistics.reward_unit()))  # a price of 3
     expected = stored["rewards"] - 3 * (stored["travel"] - stored["travel"].mean())
     np.testing.assert_allclose(learner._read(np.arange(4)).rewards, expected.T, atol=1e-5)
 

@@ -6,9 +6,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d4pg.algorithms.a3c.gradients import actor_critic_loss
-from d4pg.algorithms.acer import losses as acer
-from d4pg.algorithms.ppo import losses as ppo
+from d4pg.algorithms import acer, ppo
+from d4pg.algorithms.a3c import actor_critic_loss
 from d4pg.networks.distributions import ActionDistribution
 from d4pg.networks.heads import Heads
 from d4pg.policy.actions import Actions

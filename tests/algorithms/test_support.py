@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from helpers import Rig, quick, rollout_of
 
-from d4pg.algorithms.d4pg.support import EvenSupport, FocusedSupport, carry_over
+from d4pg.algorithms.support import EvenSupport, FocusedSupport, carry_over
 from d4pg.policy.graph import softmax
 from d4pg.replay.statistics import Moments, RunningReturns, Span, Statistics
 

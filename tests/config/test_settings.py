@@ -59,7 +59,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_settings(raw):
         ("BATCH_SIZE = True", "BATCH_SIZE must be a whole number"),
         ("TAU = float('nan')", "TAU must be a number"),
         ("ALGO = 'SAC'", "ALGO must be one of"),
-        ("PRESET = 'quick'", "PRESET must be one of classic"),
+        ("PRESET = 'quick'", "PRESET must be one of paper, classic"),
         ("V_MIN, V_MAX = 1, 0", "V_MIN .* must be below V_MAX"),
         ("REPLAY_MEM_SIZE = 10", "REPLAY_MEM_SIZE .* at least BATCH_SIZE"),
         ("RECURRENT = True", "RECURRENT is not supported with D4PG"),
@@ -84,10 +84,10 @@ def test_a_wrong_setting_is_refused_by_name(line, words, capsys):
     ("settings", "words"),
     [
         ("'ENV=Pendulum-v1', 'REPLAY_MEM_SIZE=1e12'", r"needs [\d,.]+ GB, and this machine has [\d,.]+ GB"),
-        ("'ENV=simulators:Mixed', 'ALGO=a3c'", "A3C does not take mixed actions.*D4PG, PPO"),
+        ("'ENV=simulators:Mixed', 'ALGO=a3c'", "A3C does not take mixed actions.*D4PG, DDPG, TD3, PPO"),
         ("'ENV=Pendulum-v1', 'BATCH_SIZE=65536', 'NUM_ATOMS=2001', 'DENSE1_SIZE=8192'", "GB for the batches"),
         ("'ENV=Pendulum-v1', 'HINDSIGHT=True'", "HINDSIGHT cannot be used: the simulator has no compute_reward"),
-        ("'ENV=Pendulum-v1', 'ALGO=acer'", "ACER does not take continuous actions.*D4PG, PPO, A3C"),
+        ("'ENV=Pendulum-v1', 'ALGO=acer'", "ACER does not take continuous actions.*D4PG, DDPG, TD3, PPO, A3C"),
     ],
 )
 def test_what_depends_on_the_environment_is_refused_before_tensorflow_loads(settings, words):
@@ -108,13 +108,13 @@ def test_a_file_that_python_cannot_read_is_refused_with_the_remedy():
 @pytest.mark.parametrize(
     ("given", "discount"),
     [
-        ({}, None),
-        ({"V_MAX": 5}, 0.99),
+        ({}, 0.99),
+        ({"DISCOUNT_RATE": None}, 0.99),
         ({"V_MIN": -5, "DISCOUNT_RATE": 0.9}, 0.9),
         ({"ALGO": "A3C", "DISCOUNT_RATE": None}, 0.995),
     ],
 )
-def test_the_discount_is_found_unless_something_settles_it(given, discount):
+def test_the_discount_is_the_algorithms_unless_it_is_given(given, discount):
     assert discount == make_plan({"ENV": "Pendulum-v1", **given}).settings.DISCOUNT_RATE
 
 

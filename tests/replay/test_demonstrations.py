@@ -293,9 +293,9 @@ def test_critic_only_does_not_move_a_column():
 
 def test_a_step_is_charged_for_the_observed_limit_that_it_broke():
     steps = read_text(log_of([290, 299, 304]), task_of(limits=((0, (None, 300)), ("wall", (0, 1)))))
-    assert steps.excess[:2, 0].tolist() == [[-1, -np.inf], [4, -np.inf]]
+    assert steps.extras["excess"][:2, 0].tolist() == [[-1, -np.inf], [4, -np.inf]]
     named = task_of(Composite("Dict", (("level", NUMBER),)), limits=(("level", (295, None)),))
-    assert read_text(log_of([299, 290]), named).excess[0].item() == 5
+    assert read_text(log_of([299, 290]), named).extras["excess"][0].item() == 5
 
 
 def test_a_discrete_observation_must_be_one_hot():

@@ -4,7 +4,7 @@ import pytest
 from helpers import Rig, quick, rollout_of
 from policies import task_of
 
-from d4pg.replay.statistics import Statistics, Tally
+from d4pg.replay.statistics import RolloutStatistics, Statistics
 
 NOISE = np.random.default_rng(0).normal(size=20_000)
 
@@ -14,7 +14,9 @@ def tallied(rewards, observations=0.0, endings="", piece=200):
     rollout = rollout_of(rewards, endings)
     rollout.observations["vector"][:, 0, 0] = observations
     before = rollout.map(np.copy)
-    tally = Tally(task_of(gym.spaces.Box(-np.inf, np.inf, (1,)), gym.spaces.Box(-1, 1, (1,))).observer, "agent")
+    tally = RolloutStatistics(
+        task_of(gym.spaces.Box(-np.inf, np.inf, (1,)), gym.spaces.Box(-1, 1, (1,))).observer, "agent"
+    )
     total, warnings = Statistics(), []
     for start in range(0, len(rewards), piece):
         statistics, more = tally(rollout.map(lambda array, start=start: array[start : start + piece]), 0.9)

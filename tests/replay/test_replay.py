@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,12 +7,13 @@ from helpers import Rig, raw_rollouts
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d4pg.algorithms.schedule import Limiter, UpdateSchedule
+from d4pg.algorithms.algorithm import UpdateSchedule
 from d4pg.files import Archive, write_archive
 from d4pg.replay import frames
 from d4pg.replay.buffer import Layout, Replay
-from d4pg.replay.frames import FramePacker
-from d4pg.replay.transitions import NStepPacker
+from d4pg.replay.frames import FrameAdder
+from d4pg.replay.transitions import NStepAdder
+from d4pg.training.collection import Limiter
 
 
 @given(st.lists(st.integers(0, 12), max_size=8), st.integers(1, 9))
@@ -45,7 +47,7 @@ def test_a_snapshot_is_unchanged_by_what_is_added_while_it_is_written(filled, mo
 
 def test_alpha_beta_and_epsilon():
     rig = Rig(ENV="simulators:Tracking", N_STEP_RETURNS=1)
-    replay = Replay(rig.algorithm.replay_layout(rig.settings, rig.task), 10, alpha=0.5, epsilon=1)
+    replay = Replay(rig.algorithm.replay_layout(rig.settings, rig.task, {}), 10, alpha=0.5, epsilon=1)
     replay.add(0, rig.collect(2, warm_up=True).experience)
     replay.prioritise(np.arange(2), np.array([0, 8], np.float32))  # priorities 1 and 3
     indices, weights = replay.sample(2, 4, beta=1, rng=np.random.default_rng(0))
@@ -58,8 +60,8 @@ def test_alpha_beta_and_epsilon():
 @pytest.mark.parametrize("env", ["Pictured", "TwoSenses"])
 def test_frames_are_stored_once_and_come_back_as_the_same_stacks(env):
     rig = Rig(raw_rollouts, ENV=f"simulators:{env}", FRAME_STACK=3, ENVS_PER_AGENT=2)
-    replay = Replay(rig.algorithm.replay_layout(rig.settings, rig.task), 1000)
-    plain, framed = NStepPacker(5), [FramePacker(NStepPacker(5), rig.task) for _ in range(2)]
+    replay = Replay(rig.algorithm.replay_layout(rig.settings, rig.task, {}), 1000)
+    plain, framed = NStepAdder(5), [FrameAdder(NStepAdder(5), rig.task) for _ in range(2)]
     expected, where, frames = [], [], 0
     for steps in (6, 2, 14, 18):
         rollout = rig.collect(steps, warm_up=True).experience
@@ -94,11 +96,11 @@ def test_the_memory_of_a_replay(frame, needed):
 
 
 def test_the_limiter_holds_agents_and_learner_together():
-    limiter = Limiter(UpdateSchedule(steps_per_update=4, job_steps=8, slack=24, updates_per_call=3, off_policy=True))
-    limiter.collected(11, 11, warm_up=True)
+    limiter = Limiter(UpdateSchedule(steps_per_update=4, job_steps=8, slack=24, updates_per_call=3, off_policy=True), 0)
+    limiter.collected(SimpleNamespace(steps=11, steps_with_resets=11, warm_up=True))
     assert (limiter.updates_due(more_to_come=True), limiter.updates_due(more_to_come=False)) == (0, 2)
     assert limiter.may_collect(12) and not limiter.may_collect(13)
-    limiter.collected(20, 25, warm_up=False)
+    limiter.collected(SimpleNamespace(steps=20, steps_with_resets=25, warm_up=False))
     assert limiter.updates_due(more_to_come=True) == 3
     limiter.updated(3)
-    assert limiter.credit == 19
+    assert limiter.steps_ahead == 19

@@ -74,7 +74,7 @@ def test_every_transition_of_format_1_keeps_both_of_its_forms():
     was_n_step = ~np.isclose(near["discounts"], discount) & (new["rewards"][:, 1] == 0)
     for own, old, far in ((new, near, was_n_step), (new[newest % len(new)], window[newest % len(window)], True)):
         far = np.broadcast_to(far, own.shape)
-        rewards, discounts, _ = discounted(own, far, discount)
+        rewards, discounts = discounted(own, far, discount)
         ends = np.where(far[:, None], own["last_observations"]["vector"], own["next_observations"]["vector"])
         np.testing.assert_allclose(rewards, old["rewards"], rtol=1e-4, atol=1e-4)
         np.testing.assert_allclose(discounts, old["discounts"], rtol=1e-5)

@@ -12,7 +12,7 @@ from helpers import ENVIRONMENT, command, gone, quick, read_json, rows, scalars,
 from numpy.lib.recfunctions import structured_to_unstructured
 
 import d4pg
-from d4pg.algorithms.d4pg.learner import D4PG
+from d4pg.algorithms.d4pg import D4PGLearner
 from d4pg.cli import main
 from d4pg.policy.stored import StoredPolicy
 from d4pg.storage import checkpoints
@@ -176,20 +176,21 @@ def test_damage_changes_a_full_disk_and_divergence_all_leave_a_good_checkpoint(m
     said = capsys.readouterr().err
     assert said.count("damaged checkpoint") == 2 and f"Resumed from {oldest}" in said
 
-    update = D4PG.update
+    update = D4PGLearner.update
 
     def poisoned(learner, *arguments):
-        learner.online.critic.variables[0].assign(learner.online.critic.variables[0] * np.nan)
+        kernel = learner.online.critics[0].variables[0]
+        kernel.assign(kernel * np.nan)
         update(learner, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(D4PG, "update", poisoned)
+        patch.setattr(D4PGLearner, "update", poisoned)
         with pytest.raises(d4pg.RunFailed, match="diverged"):
             d4pg.train(**settings, NUM_STEPS_TRAIN=80)
     assert read_json("run/result.json")["status"] == "failed"
     assert np.isfinite(arrays_in(saved()[-1])["online/6"]).all() and d4pg.load_policy("run/policies/last.npz")
 
-    monkeypatch.setattr(D4PG, "update", lambda *arguments: None)
+    monkeypatch.setattr(D4PGLearner, "update", lambda *arguments: None)
     branch = d4pg.train(ENV=settings["ENV"], CKPT_FILE=saved()[-1], NUM_STEPS_TRAIN=55, LAUNCHER="inline")
     assert branch.updates == 55 and read_json(branch.run_dir / "config.json")["DENSE1_SIZE"] == 32
     assert Path("run/checkpoints/notes.txt").exists()

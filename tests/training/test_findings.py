@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,12 +11,14 @@ from d4pg.acting.actors import ControllerActor
 from d4pg.acting.episodes import finish, play
 from d4pg.acting.jobs import Episode
 from d4pg.acting.measures import chatter
+from d4pg.config.settings import Settings
+from d4pg.control.training import ProcessControl
 from d4pg.envs.scenario import Scenario
 from d4pg.envs.source import EnvSource
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.stored import StoredPolicy
-from d4pg.training.findings import Evidence, findings
-from d4pg.training.ranking import rank, runaway_share, score
+from d4pg.training.findings import History, findings
+from d4pg.training.ranking import runaway_share, score
 from utils.benchmarks import loop_plants
 from utils.benchmarks.linear_plants import Balance, Tanks
 
@@ -26,7 +29,26 @@ TRAINED = UNTRAINED / 4
 restated = pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1e-3, 0), (1, 3000), (50, -1e6)])
 
 
-def kinds(unit=1, offset=0, before=UNTRAINED, best=TRAINED, last=None, training=(), error=0, columns=None, **evidence):
+def plan_with(budget=None, best_by=None):
+    return SimpleNamespace(settings=Settings(MAX_TRAVEL=budget, BEST_BY=best_by))
+
+
+def rank(row, best_by, travel_budget=None):
+    return ProcessControl().ranking(plan_with(travel_budget, best_by)).rank(row)
+
+
+def kinds(
+    unit=1,
+    offset=0,
+    before=UNTRAINED,
+    best=TRAINED,
+    last=None,
+    training=(),
+    error=0,
+    columns=None,
+    budget=None,
+    **evidence,
+):
     """The findings of a run whose returns rise from `before` to `best`, and whose critic is off by `error`."""
     before, best, last, training = (
         unit * np.array(each) + offset for each in (before, best, best if last is None else last, training)
@@ -36,8 +58,8 @@ def kinds(unit=1, offset=0, before=UNTRAINED, best=TRAINED, last=None, training=
         | {"predicted_value": each.mean() + unit * error, **(columns or {})}
         for each in (before, best, best, best, last)
     ]
-    known = Evidence(list(before), list(best), training_returns=list(training), **evidence)
-    return [finding["kind"] for finding in findings(table, known)]
+    known = History(list(before), list(best), training_returns=list(training), **evidence)
+    return [finding["kind"] for finding in findings(table, known, ProcessControl().checks(plan_with(budget)))]
 
 
 @restated
@@ -63,13 +85,13 @@ def test_findings_about_returns_do_not_depend_on_the_rewards_unit_or_offset(unit
     [
         (["below_controller"], {"controllers_return": -1.0}),
         ([], {"controllers_return": -5.0}),
-        (["limits_broken"], {"best_violated": 0.1}),
+        (["limits_broken"], {"best_row": {"violated": 0.1}}),
         (["runaway"], {"columns": {"runaway": 0.1}}),
         (["ends_early"], {"columns": {"tripped": 0.8}}),
         (["saturation"], {"columns": {"saturated": 0.95}}),
         (["outliers"], {"outliers": 2}),
-        (["chatter"], {"columns": {"action_change": 0.018}, "travel_budget": 0.004}),
-        ([], {"columns": {"action_change": 0.21, "chatter": 0.1}, "travel_budget": 0.2}),
+        (["chatter"], {"columns": {"action_change": 0.018}, "budget": 0.004}),
+        ([], {"columns": {"action_change": 0.21, "chatter": 0.1}, "budget": 0.2}),
     ],
 )
 def test_each_finding_fires_on_its_own_evidence(expected, run):
@@ -86,7 +108,7 @@ def kinds_after(*stages):
     longest = max(episode.steps for stage in stages for episode in stage)
     table = [score(stage, longest) for stage in stages]
     untrained, *others = ([episode.total_reward for episode in stage] for stage in stages)
-    return [finding["kind"] for finding in findings(table, Evidence(untrained, max(others, key=np.mean)))]
+    return [finding["kind"] for finding in findings(table, History(untrained, max(others, key=np.mean)), {})]
 
 
 class NervousPi:
@@ -157,7 +179,7 @@ def test_a_last_policy_that_lets_go_of_an_unstable_plant_is_a_runaway():
     assert kinds_after(idle, held, held) == []
     assert kinds_after(idle, held, idle) == ["runaway", "last_below_best"]
     assert kinds_after(idle, held, held[:-1] + idle[-1:]) == ["runaway", "last_below_best"]
-    assert [finding["kind"] for finding in findings([], Evidence(last_blew_up=True))] == ["runaway"]
+    assert [finding["kind"] for finding in findings([], History(last_blew_up=True), {})] == ["runaway"]
 
 
 def test_a_rare_bonus_does_not_hide_a_runaway():

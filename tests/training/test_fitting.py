@@ -1,4 +1,4 @@
-"""What a run works out for itself: the horizon, the pace, and what the machine holds."""
+"""What a run works out for itself: the pace, and what the machine holds."""
 
 import resource
 import subprocess
@@ -6,23 +6,14 @@ from pathlib import Path
 
 import pytest
 import simulators
-from helpers import ENVIRONMENT, Rig, command, quick, read_json
+from helpers import ENVIRONMENT, Rig, command, quick
 
 import d4pg
 from d4pg import machine
 from d4pg.acting.jobs import Description
-from d4pg.algorithms import algorithm
-from d4pg.training import fitting
+from d4pg.training import preparation
 from d4pg.training.budget import Budget, Counters
 from d4pg.training.plan import make_plan
-
-
-def test_a_quick_plant_gets_a_short_horizon_which_is_stored_and_a_given_one_is_obeyed():
-    settings = quick(ENV_KWARGS={"length": 40}, LAUNCHER="inline", REPRODUCIBLE=True)
-    found = d4pg.train(**settings, MAX_ENV_STEPS=6000, RUN_DIR="run")
-    assert found.discount < 0.92 and read_json("run/config.json")["DISCOUNT_RATE"] == found.discount
-    assert d4pg.train(**settings, MAX_ENV_STEPS=6100, RUN_DIR="run", RESUME=True).discount == found.discount
-    assert d4pg.train(**settings, MAX_ENV_STEPS=2000, DISCOUNT_RATE=0.97).discount == 0.97
 
 
 @pytest.mark.parametrize(
@@ -36,13 +27,13 @@ def test_a_quick_plant_gets_a_short_horizon_which_is_stored_and_a_given_one_is_o
     ],
 )
 def test_a_run_is_fitted_to_its_simulators_speed(seconds, busy, given, expected, monkeypatch):
-    for module in ("fitting", "resolve"):
+    for module in ("preparation", "resolve"):
         monkeypatch.setattr(f"d4pg.training.{module}.available_cores", lambda: 2)
     monkeypatch.setattr("d4pg.training.memory.available_memory", lambda: 16e9)
     found = Description(Rig(**quick()).task, None, seconds, busy)
-    s = fitting.fit_to_task(make_plan({"ENV": "simulators:Tracking", **given}), found, found).settings
+    s = preparation.fit_to_task(make_plan({"ENV": "simulators:Tracking", **given}), found, found).settings
     assert expected == (s.NUM_AGENTS, s.WARMUP_STEPS)
-    assert algorithm("D4PG").defaults["ENV_STEPS_PER_UPDATE"] == s.ENV_STEPS_PER_UPDATE, "whatever the speed"
+    assert s.ENV_STEPS_PER_UPDATE == 4, "whatever the speed"
 
 
 @pytest.mark.parametrize(("steps", "progress"), [(1000, 1), (1150, 0.64375), (1300, 0.325), (2000, 0.5), (4000, 1)])

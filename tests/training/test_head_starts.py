@@ -6,9 +6,10 @@ import simulators
 from helpers import Rig, quick, read_json, rows, scalars
 
 import d4pg
-from d4pg.algorithms.d4pg import warm_start
+from d4pg.algorithms.terms import Cloning
 from d4pg.cli import main
 from d4pg.storage import checkpoints
+from d4pg.training import builtin_callbacks, launch
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +66,8 @@ def test_a_residual_starts_as_the_controller_stays_near_it_and_needs_it():
 
 
 def test_logs_are_learnt_from_never_overwritten_and_survive_a_resume(monkeypatch):
-    monkeypatch.setattr(warm_start, "SETTLING_UPDATES", 600)  # for speed: the tests above run the real schedule
+    for module in (builtin_callbacks, launch):  # for speed: the tests above run the real schedule
+        monkeypatch.setattr(module, "SETTLING_UPDATES", 600)
     seen = np.random.default_rng(0).uniform(-0.8, 0.8, 300)
     lines = [f"{index // 10},{x},{x},0" for index, x in enumerate(seen)]
     Path("log.csv").write_text("\n".join(["episode,observation_0,action_0,reward", *lines]))
@@ -105,7 +107,9 @@ def test_a_rate_limit_is_never_broken_and_is_learnt_with(algo, calls):
 def test_a_controller_at_rest_is_imitated_too():
     rig = Rig(**quick(CONTROLLER=lambda seen: [0.0]))
     rig.feed(50, warm_up=True)
-    assert rig.learner.draw(beta=1)[1].cloning_weights.all()
+    cloning = Cloning()
+    cloning.weight = 1
+    assert cloning.extras(rig.learner.sample(beta=1), rig.learner)["cloning_weights"].all()
 
 
 def test_a_controller_takes_no_masked_action():

@@ -9,11 +9,12 @@ import simulators
 from helpers import quick, read_json, rows
 
 import d4pg
+from d4pg.control.training import ProcessControl
 from d4pg.control.tuning import TunePi
 from d4pg.policy.stored import StoredPolicy
 from d4pg.training.budget import Counters
 from d4pg.training.plan import make_plan
-from d4pg.training.probing import Probing
+from d4pg.training.preparation import Preparation
 
 
 class Heater(gymnasium.Env):
@@ -45,17 +46,18 @@ class Alternating:
 
 
 def probed(**settings):
-    with Probing(make_plan(quick(**{"LAUNCHER": "inline", **settings})), Counters(), lambda: False) as probing:
-        probing.describe()
-        probing.send_probes()
-        probing.finish()
-    return probing
+    control = ProcessControl()
+    with Preparation(make_plan(quick(**{"LAUNCHER": "inline", **settings})), control, Counters(), bool) as preparation:
+        preparation.describe()
+        preparation.finish()
+    preparation.pi = control.pi
+    return preparation
 
 
 def test_a_plain_task_gets_no_memory_no_loops_and_no_budget():
     found = probed(ENV="Pendulum-v1")
     s = found.plan.settings
-    assert (s.MEMORY, s.TRACKING, s.MAX_TRAVEL, found.plan.pi) == (False, None, None, None)
+    assert (s.MEMORY, s.TRACKING, s.MAX_TRAVEL, found.pi) == (False, None, None, None)
 
 
 def test_the_budget_is_twice_the_controllers_travel_unless_it_is_given():
@@ -70,7 +72,7 @@ def test_a_declared_loop_gets_memory_and_twice_the_travel_of_a_tuned_pi(capsys):
     found = probed(ENV=Heater)
     s = found.plan.settings
     assert (dict(s.TRACKING), dict(s.LIMITS), s.MEMORY) == ({0: 1}, {0: (None, 1.5)}, True)
-    assert pytest.approx(2 * found.plan.pi.travel, rel=0.01) == s.MAX_TRAVEL > 0
+    assert pytest.approx(2 * found.pi.travel, rel=0.01) == s.MAX_TRAVEL > 0
     assert found.task.preprocessing.memory and "integral time" in capsys.readouterr().err
 
 

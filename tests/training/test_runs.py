@@ -34,7 +34,7 @@ def test_a_runs_files_and_workers():
     assert finished.returncode == 0 and finished.stdout == ""
     said = [line for line in finished.stderr.replace("chatter", "").splitlines() if line and "steps/s" not in line]
     said = [line for line in said if not line.startswith("Finding: ")]  # so short a run may well have one
-    assert len(said) == 5 and f"tensorboard --logdir {run}" in said[3], "no noise from TensorFlow"
+    assert len(said) == 6 and f"tensorboard --logdir {run}" in said[4], "no noise from TensorFlow"
 
     result, evaluations = read_json(run / "result.json"), rows(run / "eval.csv")
     assert result | {"status": "finished", "env_steps": 1201, "updates": 300, "agent_restarts": 0} == result
@@ -141,7 +141,7 @@ def test_what_is_handed_over_holds_no_credential_and_the_run_still_plays(monkeyp
     Path("model.txt").write_text("model")
     secrets = {"licence_token": "made-up-1", "server": "tcp://me:made-up-2@plant"}
     settings = quick(ENV="licensed.py:Plant", ENV_KWARGS=secrets | {"model": str(tmp_path / "model.txt")})
-    d4pg.train(**settings, RUN_DIR="run", MAX_ENV_STEPS=20, LAUNCHER="inline")
+    d4pg.train(**settings, RUN_DIR="run", MAX_ENV_STEPS=20, LAUNCHER="inline", SHARED_KWARGS=["model"])
     assert main(["report", "run", "--output=report.html", "--episodes=1"]) == main(["play", "RUN_DIR=run"]) == 0
     d4pg.export("run", "c", "policy.h")
     for file in ("report.html", "policy.h", *Path("run/policies").iterdir()):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 NAMES = (
     *("suite", "scores", "peers", "races", "export_speed", "vector", "units", "learner", "loop", "sum_tree"),
-    *("replay", "memory", "faults", "scaling", "agents", "costs"),
-    *("family_scores", "loop_scores", "loop_rules", "limit_plants"),
+    *("replay", "memory", "faults", "scaling"),
+    *("family_scores", "loop_scores", "loop_rules", "limit_plants", "nonlinear_plants", "ablation"),
 )
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import psutil
 import threadpoolctl
 
 from d4pg.acting.jobs import Report
-from d4pg.algorithms import algorithm
+from d4pg.algorithms.builtin import algorithm
 from d4pg.envs.source import EnvSource
 from d4pg.files import write_archive
 from d4pg.networks import startup
@@ -30,7 +30,7 @@ def full_learner(size: int) -> tuple[Any, Report]:
     """Also returns a report of the usual size, to go on adding."""
     settings = resolve({"REPLAY_MEM_SIZE": size}, ENV, stock=True)
     task = EnvSource.pack(ENV, ENV, {}).make(Preprocessing()).task
-    learner, rows = algorithm("D4PG").make_learner(settings, task), random_report(settings, task, PIECE).experience
+    learner, rows = algorithm("D4PG").make_learner(settings, task, {}), random_report(settings, task, PIECE).experience
     report = random_report(settings, task, learner.schedule.job_steps)
     assert learner.replay is not None
     learner.take(0, report)

@@ -32,8 +32,8 @@ from d4pg.envs.source import EnvSource
 from d4pg.errors import Refusal
 from d4pg.files import Json
 from d4pg.machine import available_cores
+from d4pg.policy.deployed import untrained_inputs
 from d4pg.policy.preprocessing import Preprocessing
-from d4pg.policy.signals import untrained_inputs
 from d4pg.policy.stored import StoredPolicy
 from d4pg.policy.task import Task
 from d4pg.runtime.supervisor import Supervisor, local_workers

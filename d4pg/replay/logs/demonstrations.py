@@ -13,9 +13,8 @@ from d4pg.errors import Refusal, require
 from d4pg.files import user_path
 from d4pg.machine import address_space, available_memory
 from d4pg.policy.law import replay_log
-from d4pg.policy.observations import Vector
 from d4pg.policy.spaces import Box, Key, leaves, part_at
-from d4pg.policy.task import Task
+from d4pg.policy.task import Task, Vector
 from d4pg.replay.statistics import UsualRange
 from d4pg.replay.transitions import Rollout
 
@@ -241,10 +240,11 @@ def _as_rollout(log: Log, task: Task) -> Rollout:
         frames[name], columns = log.values[:, columns[:width]], columns[width:]
     applied = actions.from_numbers(log.values[:, -1 - actions.numbers : -1])
     inputs = replay_log(task, frames, applied, log.first)
-    rollout = Rollout.blank(inputs[:, None], actions.size, limits=len(task.preprocessing.limits or ()))
+    rollout = Rollout.blank(inputs[:, None], actions.size)
     successors = np.where(log.last, rows, rows + 1)
     rollout.next_observations[:, 0] = inputs.take(successors)
-    rollout.excess[:, 0] = _excess_over_limits(log, task)[successors]
+    if task.preprocessing.limits:
+        rollout.extras["excess"] = _excess_over_limits(log, task)[successors, None].astype(np.float32)
     rollout.actions[:, 0] = actions.asking_for(applied, inputs)
     rollout.rewards[:, 0] = log.values[:, -1] * task.reward_gain
     rollout.first[:, 0] = log.first

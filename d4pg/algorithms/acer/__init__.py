@@ -1,1 +1,0 @@
-"""ACER (Wang et al. 2017) for discrete actions."""

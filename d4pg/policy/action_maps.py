@@ -1,1 +1,0 @@
-from d4pg.policy.parts import Absolute  # noqa: F401

@@ -1,1 +1,0 @@
-from d4pg.policy.actions import MASKED_LOGIT, Continuous  # noqa: F401

@@ -1,1 +1,0 @@
-from d4pg.policy.task import Observer, Vector  # noqa: F401
