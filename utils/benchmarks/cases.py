@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from d4pg.files import Json
 from utils.benchmarks import measuring, tasks
+from utils.benchmarks.nonlinear_plants import PLANTS
 
 HERE = Path(__file__).resolve().parent
 CRANE = HERE.parent / "env_wrapper.py"
@@ -15,7 +16,7 @@ CRANE = HERE.parent / "env_wrapper.py"
 class Case(NamedTuple):
     env: str
     steps: int
-    yardstick: str | float | None = None  # a controller, or a published return
+    yardstick: str | None = None  # a controller
     settings: Json = {}  # noqa: RUF012
     episodes: int = 30
     evaluations: int = 10
@@ -46,6 +47,7 @@ def _pilots_log(folder: Path, seed: int) -> Json:
     return {"DEMONSTRATIONS": str(folder / "log.csv")}
 
 
+_ONE_EPISODE = {"NUM_EPS_EVAL": 1}  # only last.npz is scored, afterwards
 _HOTTER = {"ENV_KWARGS": {"heat_transfer": 1.1}}
 _DOCKING = Case(_own("tasks", "Docking"), 40_000, _own("tasks", "best_pilot"))
 _LINEAR = {"drive": "Drive", "aircraft": "Aircraft", "tanks": "Tanks", "balance": "Balance", "servo": "NoisyServo"}
@@ -55,7 +57,11 @@ _CONTROLLED = {
     "motor": Case(_MOTOR, 30_000, _own("plants", "MotorPI"), episodes=10),
     "crane": Case(f"{CRANE}:Crane", 30_000, f"{CRANE}:hand_written", evaluations=20),
 }
-_SUITE = {"cheetah-run": 831, "hopper-stand": 690, "finger-turn_hard": 727, "walker-run": 772}
+_CONTROL_SUITE = (
+    *("acrobot-swingup", "ball_in_cup-catch", "cartpole-balance", "cartpole-balance_sparse", "cartpole-swingup"),
+    *("cartpole-swingup_sparse", "cheetah-run", "finger-spin", "finger-turn_easy", "finger-turn_hard", "hopper-hop"),
+    *("hopper-stand", "pendulum-swingup", "reacher-easy", "reacher-hard", "walker-run", "walker-stand", "walker-walk"),
+)
 GROUPS: dict[str, dict[str, Case]] = {
     "linear": {
         name: Case(_own("linear_plants", own), 100_000, _own("linear_plants", f"{own}LQR"))
@@ -74,7 +80,6 @@ GROUPS: dict[str, dict[str, Case]] = {
         "lander": Case("LunarLanderContinuous-v3", 100_000, episodes=100, evaluations=4),
         "bipedal": Case("BipedalWalker-v3", 150_000, evaluations=3),
         "half-cheetah": Case("HalfCheetah-v5", 150_000, episodes=10, evaluations=3),
-        "cartpole-swingup": Case("dm_control/cartpole-swingup-v0", 100_000, episodes=10, evaluations=2),
         "spot": Case(_own("tasks", "Spot"), 30_000, evaluations=5),
     },
     "long": {
@@ -87,11 +92,12 @@ GROUPS: dict[str, dict[str, Case]] = {
         "humanoid": Case("Humanoid-v5", 100_000, episodes=10, evaluations=2),
         "hardcore": Case("BipedalWalkerHardcore-v3", 100_000, episodes=20, evaluations=2),
         "walker2d": Case("Walker2d-v5", 600_000, episodes=20, evaluations=6),
-        **{
-            name: Case(f"dm_control/{name}-v0", 250_000, score, episodes=20, evaluations=2)
-            for name, score in _SUITE.items()
-        },
     },
+    "dm_control": {
+        name: Case(f"dm_control/{name}-v0", 250_000, episodes=10, evaluations=1, settings=_ONE_EPISODE)
+        for name in _CONTROL_SUITE
+    },
+    "nonlinear": {name: Case(_own("nonlinear_plants", name), 60_000, episodes=10, evaluations=1) for name in PLANTS},
     "head-start": {
         **{f"{name}-alone": case for name, case in _CONTROLLED.items()},
         **{

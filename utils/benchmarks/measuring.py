@@ -1,6 +1,7 @@
 """What the benchmarks share: starting a run as a user would, and reading what it left."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -27,10 +28,11 @@ def start_training(run_dir: Path, **settings: object) -> subprocess.Popen:
 
 
 def train(run_dir: Path, **settings: object) -> Json:
-    """Returns result.json."""
-    if start_training(run_dir, **settings).wait():
+    """Returns result.json, with the "cpu_seconds" of all the run's processes."""
+    _, status, usage = os.wait4(start_training(run_dir, **settings).pid, 0)
+    if status:
         raise RuntimeError((run_dir.parent / f"{run_dir.name}.log").read_text())
-    return read_json(run_dir / "result.json")
+    return read_json(run_dir / "result.json") | {"cpu_seconds": usage.ru_utime + usage.ru_stime}
 
 
 def evaluate(policy: Path, episodes: int = 100, *arguments: str) -> Json:

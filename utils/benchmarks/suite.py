@@ -11,14 +11,15 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import d4pg
 from d4pg.config.params_file import parse_assignments
 from d4pg.files import Json
-from d4pg.storage.folder import read_json
 from utils.benchmarks import measuring
 from utils.benchmarks.cases import CASES, GROUPS
+from utils.benchmarks.nonlinear_plants import PLANTS, cost_ratio
 from utils.benchmarks.suite_report import report
 
-_KEPT = ("mean", "action_change", "terminated", "success_rate")
+_KEPT = ("mean", "action_change", "terminated", "success_rate", "over_optimum")
 
 
 def run(name: str, seed: int, changes: Json, keep: Path | None) -> Json:
@@ -35,14 +36,18 @@ def run(name: str, seed: int, changes: Json, keep: Path | None) -> Json:
                 run_dir, keep / f"{name}_{seed}", ignore=shutil.ignore_patterns("checkpoints"), dirs_exist_ok=True
             )
         arguments = [f"{key}={settings[key]}" for key in ("ENV", "CONTROLLER") if key in settings]
-        arguments += ["--against", case.yardstick] if isinstance(case.yardstick, str) else []
+        arguments += ["--against", case.yardstick] if case.yardstick else []
         scores = measuring.evaluate(run_dir / "policies" / "last.npz", case.episodes, *arguments, "NUM_AGENTS=1")
-        rows, config = measuring.evaluations(run_dir), read_json(run_dir / "config.json")
+        rows = measuring.evaluations(run_dir)
+        if name in PLANTS:
+            scores["over_optimum"] = cost_ratio(name, d4pg.load_policy(run_dir / "policies" / "last.npz"))
     record = {"case": name, "seed": seed, "changes": changes, **_rounded(scores)}
     record |= {"yardstick": _rounded(scores["against"])} if "against" in scores else {}
     record |= {"controller": round(rows[-1]["controller_return"], 4)} if "controller_return" in rows[-1] else {}
-    record |= {"discount": result["discount"], "steps_per_update": config["ENV_STEPS_PER_UPDATE"]}
-    record |= {"findings": [finding["kind"] for finding in result["findings"]], "seconds": round(result["seconds"])}
+    record |= {
+        "findings": [finding["kind"] for finding in result["findings"]],
+        "cpu_seconds": round(result["cpu_seconds"]),
+    }
     return record | {"curve": [[row["env_steps"], float(f"{row['mean_return']:.4g}")] for row in rows]}
 
 

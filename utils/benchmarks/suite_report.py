@@ -32,10 +32,11 @@ def _worst(run: Json, _: Runs) -> float | None:
 
 _RETURN = {"Return": lambda run, _: run["mean"]}
 _COST = {"Cost ratio": _against("mean")}
-_PLANTS = _COST | {"Action change ratio": _against("action_change"), "Discount": lambda run, _: run["discount"]}
+_PLANTS = _COST | {"Action change ratio": _against("action_change")}
 _COLUMNS: dict[str, dict] = {
     "linear": _PLANTS,
     "plants": _PLANTS,
+    "nonlinear": {"Cost ratio": lambda run, _: run["over_optimum"]},
     "head-start": _RETURN | _COST | {"Steps to match": _steps_to_match, "Worst evaluation": _worst},
     "spaces": _RETURN | {"Success": lambda run, _: run.get("success_rate")},
 }
@@ -57,14 +58,14 @@ def report(path: Path) -> None:
         for group, cases in GROUPS.items():
             if not any(case in cases for case, _ in runs):
                 continue
-            columns = _COLUMNS.get(group, _RETURN)
+            columns = _COLUMNS.get(group, _RETURN) | {"CPU minutes": lambda run, _: run["cpu_seconds"] / 60}
             print(f"\n{group}, with {changes}\n\n| Case | Steps | {' | '.join(columns)} |")
             print("| --- " * (2 + len(columns)) + "|")
             for name in cases:
                 if own := [run for run in runs.values() if run["case"] == name]:
                     found = [[n for run in own if (n := get(run, runs)) is not None] for get in columns.values()]
                     print(f"| {name} | {own[0]['curve'][-1][0]:,} | {' | '.join(map(_cell, found))} |")
-                    costs |= {name: statistics.median(found[0])} if columns is _PLANTS else {}
+                    costs |= {name: statistics.median(found[0])} if _COLUMNS.get(group) is _PLANTS else {}
         if costs:
             mean, worst = statistics.geometric_mean(costs.values()), max(costs, key=costs.__getitem__)
             print(f"\nThe geometric mean of {len(costs)} plants' cost ratios is {mean:.2f}, and the worst is {worst}.")
