@@ -1,18 +1,15 @@
 """Importing the user's own Python, and telling it from installed code."""
 
-import contextlib
 import importlib
 import importlib.util
 import inspect
 import operator
 import os
-import pickle
 import re
 import sys
 import sysconfig
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -163,42 +160,3 @@ def _compile(path: Path) -> CodeType:
         line = f", line {error.lineno}" if getattr(error, "lineno", None) else ""  # type: ignore[union-attr]
         cause = getattr(error, "msg", error)
         raise Refusal(f"{path}{line}: {cause}. Correct the Python there, and save the file as UTF-8.") from None
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """The user's objects, pickled for a worker process and never stored.
-
-    They are pickled twice, since each way fails for some: by reference for a lambda or a notebook's class, and by
-    value for a class whose module holds a lock or an open file.
-    """
-
-    forms: tuple[bytes, ...]  # pickle's, then cloudpickle's, where each succeeded
-    files: dict[str, Path]  # the user's modules that they refer to
-
-    @classmethod
-    def of(cls, contents: object, what: str) -> "Parcel":
-        """Pickles `contents`. If that is impossible, the refusal calls them `what`."""
-        import cloudpickle
-
-        forms, problem = [], None
-        for pickler in (pickle, cloudpickle):
-            try:
-                forms.append(pickler.dumps(contents))
-            except Exception as error:
-                problem = error
-        if not forms:
-            raise Refusal(
-                f"{what} cannot be sent to a worker process ({problem}). Pass plain values, "
-                "and open files and connections inside the class's __init__."
-            )
-        return cls(tuple(forms), {name: path for name, path in imported_files.items() if name.encode() in forms[0]})
-
-    def open(self) -> Any:
-        """A new copy of the contents."""
-        for module_name, path in self.files.items():
-            import_file(path, module_name)
-        for form in self.forms[:-1]:
-            with contextlib.suppress(AttributeError, ImportError):
-                return pickle.loads(form)
-        return pickle.loads(self.forms[-1])

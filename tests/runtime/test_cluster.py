@@ -25,6 +25,14 @@ def make():
     assert sorted(name for name in os.listdir() if name in ("data", ".venv", "run")) == []
     return gymnasium.wrappers.TransformReward(simulators.Tracking(), lambda r: time.sleep(PAUSE) or r)
 """
+PARTS = """
+class Still:
+    def __init__(self, rng):
+        print("exploring with a part of my own")
+
+    def explore(self, actions, progress):
+        return actions
+"""
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +40,7 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     (folder / "plant.py").write_text(PLANT)
     (folder / "beside.py").write_text("PAUSE = 0.002")
+    (folder / "parts.py").write_text(PARTS)
     (folder / "simulators.py").write_text((TESTS / "simulators.py").read_text())
     for name in ("data", ".venv"):
         (folder / name).mkdir()
@@ -132,9 +141,11 @@ def test_a_missing_extra_is_refused():
     assert result.returncode == 2 and 'pip install ".[ray]"' in result.stderr
 
 
-def test_actors_draw_randomised_plants_and_end_when_the_main_process_is_killed(cluster, project):
+def test_actors_get_ranges_and_parts_and_end_when_the_main_process_is_killed(cluster, project):
     run, ranges = Path("run").resolve(), {"length": (2, 30), "dead_time": (0, 2)}
-    process = train(cluster, project, **quick(ENV="simulators:Tank", RANDOMISE=ranges, NUM_AGENTS=2, RUN_DIR=str(run)))
+    settings = quick(ENV="simulators:Tank", RANDOMISE=ranges, EXPLORATION="parts.py:Still", NUM_AGENTS=2)
+    process = train(cluster, project, **settings, RUN_DIR=str(run))
+    wait_for(lambda: "a part of my own" in Path("log").read_text() or process.poll())
     wait_for(lambda: len({row["steps"] for row in rows(run / "episodes.csv")}) > 5 or process.poll())
     workers = [actor for node in cluster.nodes for actor in actors(node)]
     assert len(workers) == 3, Path("log").read_text()

@@ -72,6 +72,7 @@ def test_a_typo_in_the_simulator_gives_one_traceback_that_starts_in_it(method, c
     assert main(["train", f"ENV={name}:Plant", "LAUNCHER=inline"]) == 1
     said = capsys.readouterr().err
     assert said.count("Traceback") == said.count('  File "') == 1 and f"({name}, line 3)" in said
+    assert "RESUME" not in said
 
 
 def test_a_recurring_fault_ends_the_run_saved_with_the_simulators_traceback(capsys, no_learning):
