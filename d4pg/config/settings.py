@@ -170,7 +170,8 @@ class Settings:
     ACTOR_NETWORK: object = setting(
         None,
         "The actor's hidden layers: a list of widths, or a function from one Keras tensor to another. None: "
-        "DENSE1_SIZE and DENSE2_SIZE.", parse=fields.network, fixed=True, heading="Networks")
+        "DENSE1_SIZE and DENSE2_SIZE; without those, D4PG's has half of the critic's widths, and at least 64.",
+        parse=fields.network, fixed=True, heading="Networks")
     CRITIC_NETWORK: object = setting(
         None, "The critic's hidden layers, in the same forms.", parse=fields.network, fixed=True)
     DENSE1_SIZE: int | None = setting(

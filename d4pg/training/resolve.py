@@ -16,6 +16,7 @@ BUDGET_SETTINGS = ("NUM_STEPS_TRAIN", "MAX_ENV_STEPS", "MAX_SECONDS")
 AUTOMATIC = (
     *("DISCOUNT_RATE", "ENV_STEPS_PER_UPDATE", "N_STEP_RETURNS", "WARMUP_STEPS", "IMAGES", "HINDSIGHT"),
     *("MEMORY", "TRACKING", "LIMITS", "MAX_TRAVEL", "CONTROLLER", "DENSE1_SIZE", "DENSE2_SIZE"),
+    *("ACTOR_NETWORK", "CRITIC_NETWORK"),
 )
 # An algorithm that lacks one of these refuses it, since ignoring it would solve another problem than the user's.
 _NEVER_IGNORED = (

@@ -162,7 +162,7 @@ def test_each_critic_learns_the_policy_and_its_values(own, is_stored):
     seen, tried = np.array([[0.5], [-0.5]]), np.array([[0.0], [-0.3]])
     np.testing.assert_allclose(agent.act(seen), seen, atol=0.15)
     np.testing.assert_allclose(agent.act(seen)[0], d4pg.load_policy("run/policies/last.npz")(seen[0]), atol=1e-6)
-    np.testing.assert_allclose(agent.q(seen, tried), [-25, -10], atol=4)
+    np.testing.assert_allclose(agent.q(seen, tried), [-25, -10], rtol=0.25)
     assert (StoredPolicy.read("run").network.critic is not None) == is_stored
     if own.get("CRITIC", "quantile") == "quantile":
         atoms, probabilities = agent.distribution(seen, tried)
