@@ -6,11 +6,12 @@ import runpy
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import heater_fmu
 import pytest
-from helpers import ROOT, cli
+from helpers import ENVIRONMENT, ROOT, cli, scalars
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -69,6 +70,32 @@ def test_the_optuna_example_runs_as_it_is_written(capsys):
     assert all(
         trial.state.name in ("COMPLETE", "PRUNED") and 2000 in trial.intermediate_values for trial in study.trials
     )
+
+
+@pytest.mark.slow
+def test_every_example_of_an_own_part_trains():
+    first, *others = blocks("own-parts.md", "python")
+    definitions = "\n".join([first.partition("if __name__")[0], *others])
+    together = "ACTOR_LOSSES=[effort], EXPLORATION=EpsilonUniform, CALLBACKS=[Heavier], ACTOR_NETWORK=with_a_skip"
+    settings = (
+        f'ENV="Pendulum-v1", ALGO=TwinQuantile, CRITIC=HuberCritic, {together}, MAX_ENV_STEPS=600, LAUNCHER="inline"'
+    )
+    Path("parts_of_mine.py").write_text(f"{definitions}\nresult = d4pg.train({settings}, NUM_EPS_EVAL=1)")
+    result = runpy.run_path(str(Path("parts_of_mine.py").resolve()))["result"]
+    assert (result.run_dir.name, result.updates) == ("TwinQuantile_1", 150)
+    assert scalars(result.run_dir / "train", "loss/effort") and scalars(result.run_dir / "train", "curriculum/level")
+
+
+@pytest.mark.slow
+def test_the_notebook_trains_with_a_curriculum_and_a_loss_and_draws_the_critic():
+    """As in a kernel, its classes live in a main module that has no file."""
+    cells = json.loads((ROOT / "utils/examples/research.ipynb").read_text())["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    subprocess.run([sys.executable, "-c", code.replace("12_000", "1200")], check=True, env=ENVIRONMENT)
+    run = Path("data/Pendulum-v1/D4PG_1")
+    gravities = [value for _, value in scalars(run / "train", "curriculum/gravity")]
+    assert (gravities[0], gravities[-1]) == (4, 10) and scalars(run / "train", "loss/steady_in_space")
+    assert (run / "critic.png").stat().st_size > 10_000
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
