@@ -37,7 +37,7 @@ def test_check_says_how_to_mend_what_it_finds(capsys, briefly):
     assert main(["check", "ENV=simulators:faulty", "ENV_KWARGS={'faults': [(0, 'step', 5, 'raise')], 'once': 0}"]) == 1
     assert main(["check", "ENV=Pendulum-v1", "ALGO=ACER"]) == 2
     said = capsys.readouterr().err
-    assert "the reward is inf" in said and "the gearbox broke" in said and "Set ALGO to one of D4PG, PPO" in said
+    assert "the reward is inf" in said and "the gearbox broke" in said and "one of D4PG, DDPG, TD3, PPO" in said
 
 
 @pytest.mark.parametrize(
