@@ -19,7 +19,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
-from d4pg.acting.jobs import Episode, Trace
+from d4pg.acting.jobs import Trace
 from d4pg.commands import plot, traces
 from d4pg.console import warn
 from d4pg.control.signoff import summary
@@ -139,7 +139,7 @@ def _sign_off(run: Path, request: Request, against: object, typed: Json, params:
     if findings := result.get("findings"):
         notes.append(f"Training reported {', '.join(str(each['kind']) for each in findings)}: see the last section.")
     parts += [_paragraph(hide_homes(note), "caution") for note in notes]
-    episodes = _typical_and_worst(both)
+    episodes = _typical_and_worst(both, request.seeds)
     if len(both) == 1 and not typed.keys() & {"ENV", "ENV_KWARGS"}:
         episodes |= _beside_recorded_controller(run, both[0], typed)
     return parts + _figures(both, scores) + _responses(both[0], episodes) + _changed_plants(both, scores, shown)
@@ -189,16 +189,18 @@ def _figures(both: Sequence[Assessment], scores: Scorecard) -> list[str]:
     return parts + [_paragraph(f"The rival: {line}.", "quiet") for line in both[-1].candidate.description.splitlines()]
 
 
-def _typical_and_worst(both: Sequence[Assessment]) -> dict[str, dict[str, Trace]]:
+def _typical_and_worst(both: Sequence[Assessment], seeds: range) -> dict[str, dict[str, Trace]]:
     """The traces of the policy's median episode and of its worst, where a fault is worse than any return."""
     episodes = both[0].nominal.episodes
     returns = counted_returns(both, [each.nominal for each in both])[0]
 
-    def faults(episode: Episode) -> tuple[bool, float]:
-        return episode.failed, max([0.0, *(limit.excess for limit in episode.limits.values())])
+    def badness(index: int) -> tuple[bool, float, bool, float]:
+        excess = max([0.0, *(limit.excess for limit in episodes[index].limits.values())])
+        test = both[0].nominal.test
+        return episodes[index].failed, excess, bool(test and test.unstable_seed == seeds[index]), -returns[index]
 
     median = int(np.argsort(returns)[len(returns) // 2])
-    worst = max(range(len(episodes)), key=lambda index: (*faults(episodes[index]), -returns[index]))
+    worst = max(range(len(episodes)), key=badness)
     return {
         title: {label(each): trace for each in both if (trace := each.nominal.episodes[index].trace)}
         for title, index in (("A typical episode", median), ("The policy's worst episode", worst))

@@ -181,6 +181,7 @@ def test_an_unstable_loop_has_no_margins(seed):
     for excess in (1.1, 4):
         scores = on_linear_loop(Pid(tuned.gain * ultimate * excess, tuned.integral), plant, margins=True)
         assert scores.stable is False and scores.margins == {"gain": None, "dead_time": None}
+        assert "does not come to rest in the episode whose seed is" in scores.warnings[0]
 
 
 @in_this_process
@@ -294,6 +295,7 @@ def test_the_user_is_told_of_a_set_point_that_was_constant_in_training():
 
 
 @pytest.mark.slow
+@in_this_process
 def test_pi_is_scored_alone_with_the_published_keys(capsys):
     words = ["pi", "ENV=scored:Lag", f"TRACKING={TRACKING}", "LIMITS={'level': (None, 9)}", "NUM_AGENTS=1"]
     assert main(["evaluate", *words, "--episodes=1", "--margins", "--vary", "dead_time=[0,1]", "--json"]) == 0

@@ -115,6 +115,7 @@ def report(*words):
 
 
 @pytest.mark.slow
+@in_this_process
 def test_a_loops_report_opens_with_its_verdict_against_the_pi_and_states_its_plant():
     write_run(arguments={"api_token": "made-up-0123456789"}, tracking=(("level", "target"),))
     page = report(

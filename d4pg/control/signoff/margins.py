@@ -138,6 +138,7 @@ class StabilityTest:
     Attributes:
         held: For each of their seeds, the observations with the actuators held still, which show what comes from
             outside the loop.
+        unstable_seed: That of an episode in which the unchanged loop was found not to come to rest.
     """
 
     def __init__(self, run: Callable[[list[Experiment]], list[Signals]], plain: Sequence[Experiment]) -> None:
@@ -150,11 +151,12 @@ class StabilityTest:
         # Only an episode that repeats itself, and that is off the bounds for long enough, shows a response to a bump.
         first = results[0].actions
         is_repeatable = again.actions.shape == first.shape and np.allclose(again.actions, first, atol=1e-5)
-        self._replays = [
-            replace(each, reference=actions)
+        self._replays = {
+            each.scenario.seed: replace(each, reference=actions)
             for each, actions in played
             if is_repeatable and _is_free(actions).sum() >= max(6, len(actions) / 4)
-        ]
+        }
+        self.unstable_seed: int | None = None
 
     def comes_to_rest(self, change: Json, actions: Mapping[int, np.ndarray] | None = None) -> bool | None:
         """Whether the loop does, with this gain or dead time. None if the episodes cannot show it.
@@ -162,13 +164,15 @@ class StabilityTest:
         `actions` are those of some episodes on the changed plant, in half ranges and by their seeds.
         """
         actions = self._actions if actions is None else actions
-        if any(hunts(actions[seed], held) for seed, held in self.held.items() if seed in actions):
-            return False
         changed = {"gain": change.get(ACTUATOR_GAIN, 1), "dead_time": change.get(DEAD_TIME, 0)}
-        results = set()
-        for replay in self._replays:
-            results.add(self._recovers(replace(replay, **changed)))
+        results: set[bool | None] = set()
+        for seed, held in self.held.items():
+            if seed in actions and hunts(actions[seed], held):
+                results.add(False)
+            elif seed in self._replays:
+                results.add(self._recovers(replace(self._replays[seed], **changed)))
             if False in results:
+                self.unstable_seed = self.unstable_seed if change else seed
                 return False
         return results == {True} or None
 

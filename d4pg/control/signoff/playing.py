@@ -329,13 +329,16 @@ def _margins(found: Assessment, player: Player, request: Request) -> Margins:
 def _doubts(found: Assessment, settings: Json) -> Iterator[str]:
     """A sentence for each thing that makes the scores doubtful."""
     name = found.candidate.name
+    test = found.nominal.test
     episodes = [episode for result in (found.nominal, *found.varied) for episode in result.episodes]
     if count := sum(episode.failed for episode in episodes):
         yield (
             f"{count} of the {name}'s {len(episodes)} episodes blew up: they gave a number that is not finite. Each "
             "counts as a failure, and as no better than the worst whole episode."
         )
-    elif found.nominal.test and found.nominal.stable is None and not found.task.actions.choices:
+    elif test and test.unstable_seed is not None:
+        yield f"The {name} does not come to rest in the episode whose seed is {test.unstable_seed}."
+    elif test and found.nominal.stable is None and not found.task.actions.choices:
         yield (
             f"The {name}'s stability could not be shown, so it has no margins. That needs episodes that follow the "
             "seed of reset(), and that leave the loop time to settle with its actuators off their bounds."
