@@ -84,14 +84,14 @@ GROUPS: dict[str, dict[str, Case]] = {
     },
     "long": {
         "swimmer": Case("Swimmer-v5", 150_000, episodes=10, evaluations=2),
-        "hopper": Case("Hopper-v5", 300_000, episodes=20, evaluations=3),
+        "hopper": Case("Hopper-v5", 150_000, episodes=20, evaluations=3),
         "half-cheetah-long": Case("HalfCheetah-v5", 600_000, episodes=10, evaluations=6),
         "lander-long": Case("LunarLanderContinuous-v3", 550_000, episodes=100, evaluations=6),
         "bipedal-long": Case("BipedalWalker-v3", 600_000, evaluations=6),
         "ant": Case("Ant-v5", 150_000, episodes=10, evaluations=2),
         "humanoid": Case("Humanoid-v5", 100_000, episodes=10, evaluations=2),
         "hardcore": Case("BipedalWalkerHardcore-v3", 100_000, episodes=20, evaluations=2),
-        "walker2d": Case("Walker2d-v5", 600_000, episodes=20, evaluations=6),
+        "walker2d": Case("Walker2d-v5", 300_000, episodes=20, evaluations=3),
     },
     "dm_control": {
         name: Case(f"dm_control/{name}-v0", 250_000, episodes=10, evaluations=1, settings=_ONE_EPISODE)
