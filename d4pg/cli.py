@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import d4pg
-from d4pg.console import forgive_closed_output
+from d4pg.console import ignore_closed_output
 from d4pg.errors import Refusal, RunFailed
 from d4pg.files import user_path
 
@@ -30,7 +30,7 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs a command and ends the process."""
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # our NumPy work is small, and threads take time to start
-    forgive_closed_output()
+    ignore_closed_output()
     arguments = sys.argv[1:] if arguments is None else arguments
     del sys.argv[1:]  # a simulator that reads the command line, here or in a worker, must not see ours
     try:

@@ -63,7 +63,7 @@ class _IgnoringErrors:
         return getattr(self._stream, name)
 
 
-def forgive_closed_output() -> None:
+def ignore_closed_output() -> None:
     """Makes writes to a closed standard output or error do nothing, so that a print() cannot fail a run."""
     sys.stdout, sys.stderr = _IgnoringErrors(sys.stdout), _IgnoringErrors(sys.stderr)
 

@@ -73,13 +73,6 @@ def redact_message(text: str, settings: Mapping[str, Any] | list[Mapping[str, An
     return hide_homes(text).replace(_MARK, WITHHELD)
 
 
-def redact(value: Any) -> Any:
-    """Whichever of `redact_settings`, `redact_arguments` and `hide_homes` suits `value`."""
-    if not isinstance(value, Mapping) or "status" in value:
-        return hide_homes(value)
-    return redact_settings(value) if "ENV" in value or "ENV_KWARGS" in value else redact_arguments(value)
-
-
 def hide_homes(value: Any) -> Any:
     """A copy of text, or of dicts and lists of it, with HOME for the user's home folder and no other user's name."""
     return _map_text(value, _hide_homes_in_text)

@@ -45,7 +45,7 @@ def a_faulty_worker_is_replaced_while_the_other_goes_on(supervisor, fault="raise
     assert do(supervisor, "a", (fault, 0), ("echo", 1)) == [Lost("a", [(fault, 0), ("echo", 1)])]
     assert do(supervisor, "a", ("echo", 2), shared=[5])[0].result == (2, [5], before + 1)
     assert do(supervisor, "b", ("echo", 3))[0].result[2] == other
-    supervisor.forgive("a")
+    supervisor.mark_healthy("a")
 
 
 def a_recurring_fault_ends_the_work_with_its_traceback(supervisor):

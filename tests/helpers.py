@@ -26,7 +26,7 @@ from d4pg.config.settings import Settings
 from d4pg.config.values import check_values
 from d4pg.envs import naming
 from d4pg.envs.naming import canonical_name
-from d4pg.envs.scenario import Scenario
+from d4pg.envs.simulator import Scenario
 from d4pg.envs.source import EnvSource
 from d4pg.errors import NonFinite
 from d4pg.files import to_json

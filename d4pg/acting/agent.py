@@ -18,9 +18,9 @@ from d4pg.acting.randomise import TrainingScenarios, checked_ranges, notice_whol
 from d4pg.acting.runaway import RunawayGuard
 from d4pg.acting.runner import Runner, Step
 from d4pg.config.settings import Settings
-from d4pg.envs.lockstep import LockstepSimulators
 from d4pg.envs.simulator import SET_UP_SECONDS, Progress, Simulators
 from d4pg.envs.source import EnvSource
+from d4pg.envs.vector import LockstepSimulators
 from d4pg.errors import PartFailed, Refusal
 from d4pg.policy.graph import softmax
 from d4pg.policy.network import Network

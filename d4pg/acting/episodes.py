@@ -12,8 +12,7 @@ from d4pg.acting.jobs import Description, Episode
 from d4pg.acting.measures import Recorder
 from d4pg.acting.monitor import Monitor
 from d4pg.acting.runner import Runner, Step
-from d4pg.envs.scenario import Scenario
-from d4pg.envs.simulator import Progress, Simulators
+from d4pg.envs.simulator import Progress, Scenario, Simulators
 
 _TRIAL_STEPS, _TIMED_STEPS, _TIMED_SECONDS = 3, 20, 0.3
 _MEASURES = ("predicted_value", "realised_value", "action_change", "chatter", "saturated", "tripped")

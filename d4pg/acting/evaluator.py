@@ -14,8 +14,7 @@ from d4pg.acting.episodes import describe, play, take_warnings
 from d4pg.acting.jobs import Describe, Evaluate, Film, Scores, Work
 from d4pg.acting.measures import InfoSums
 from d4pg.acting.runner import Step
-from d4pg.envs.scenario import Scenario
-from d4pg.envs.simulator import SET_UP_SECONDS, Progress, Simulators
+from d4pg.envs.simulator import SET_UP_SECONDS, Progress, Scenario, Simulators
 from d4pg.envs.source import EnvSource
 from d4pg.policy.network import Network
 from d4pg.policy.preprocessing import Preprocessing

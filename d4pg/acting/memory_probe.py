@@ -12,8 +12,7 @@ import numpy as np
 
 from d4pg.acting.actors import ChoosingActor
 from d4pg.acting.runner import Runner
-from d4pg.envs.scenario import Scenario
-from d4pg.envs.simulator import Progress, Simulators
+from d4pg.envs.simulator import Progress, Scenario, Simulators
 from d4pg.policy.network import Network
 from d4pg.policy.parts import Memory
 from d4pg.policy.task import Task

@@ -9,8 +9,7 @@ import numpy as np
 
 from d4pg.config.fields import Ranges
 from d4pg.console import notice
-from d4pg.envs.scenario import ACTUATOR_GAIN, DEAD_TIME, Scenario, refuse_bad_plant
-from d4pg.envs.simulator import Progress, Simulators
+from d4pg.envs.simulator import ACTUATOR_GAIN, DEAD_TIME, Progress, Scenario, Simulators, refuse_bad_plant
 from d4pg.envs.source import EnvSource
 from d4pg.errors import Refusal
 

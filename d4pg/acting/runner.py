@@ -10,8 +10,7 @@ from d4pg.acting.actors import Actor
 from d4pg.acting.jobs import Episode
 from d4pg.acting.limits import monitors_of
 from d4pg.acting.monitor import Monitor, SimulatorStep
-from d4pg.envs.scenario import Scenario
-from d4pg.envs.simulator import Outcome, Progress, Simulators, numbers_in
+from d4pg.envs.simulator import Outcome, Progress, Scenario, Simulators, numbers_in
 
 
 class Step(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from d4pg.control.signoff import summary
 from d4pg.control.signoff.playing import Request, assess
 from d4pg.control.signoff.scores import Scorecard, scores_of
-from d4pg.envs.scenario import refuse_bad_plant
+from d4pg.envs.simulator import refuse_bad_plant
 from d4pg.errors import Refusal
 from d4pg.files import Json
 from d4pg.runtime.processes import leave_if_imported_by_worker

@@ -14,8 +14,7 @@ from d4pg.algorithms.builtin import algorithm
 from d4pg.console import notice, say
 from d4pg.control.pi import PiController
 from d4pg.control.tuning import TunePi
-from d4pg.envs.scenario import Scenario
-from d4pg.envs.simulator import Simulators
+from d4pg.envs.simulator import Scenario, Simulators
 from d4pg.errors import Refusal, RunFailed
 from d4pg.files import write_json
 from d4pg.policy.network import Network

@@ -16,8 +16,7 @@ from d4pg.acting.evaluator import Evaluator
 from d4pg.config.settings import Settings
 from d4pg.control import design
 from d4pg.control.pi import PiController
-from d4pg.envs.scenario import Scenario
-from d4pg.envs.simulator import Progress, Simulators
+from d4pg.envs.simulator import Progress, Scenario, Simulators
 from d4pg.envs.source import EnvSource
 from d4pg.errors import Refusal
 from d4pg.policy.preprocessing import Preprocessing

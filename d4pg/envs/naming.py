@@ -151,7 +151,7 @@ def can_be_found(name: str) -> bool:
     return not place or place.endswith(".py") or importlib.util.find_spec(place.partition(".")[0]) is not None
 
 
-def is_stock(name: str) -> bool:
+def is_public_task(name: str) -> bool:
     """Whether a name is one of the public tasks, of which a process can hold many."""
     if ":" in name:
         return False
@@ -190,7 +190,7 @@ def provenance(name: str) -> Json:
     if file := local_file(name):
         return {"mark": _mark(file)}
     spec = spec_of(name)
-    if spec is None or not is_stock(name) or lost_in_json(spec.kwargs):
+    if spec is None or not is_public_task(name) or lost_in_json(spec.kwargs):
         return {}
     # The user may have registered it, or registered it again, on one of Gymnasium's classes.
     return {"spec": {"entry_point": spec.entry_point, "kwargs": to_json(spec.kwargs), "limit": spec.max_episode_steps}}

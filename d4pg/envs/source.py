@@ -82,7 +82,7 @@ class EnvSource:
         files = [file for pickled in (self.factory, *others) for file in pickled.files.values()]
         users_file = naming.local_file(self.name) or next(iter(files), None)
         if users_file is None:
-            return None if (":" in self.name or naming.is_stock(self.name)) and not others else Path.cwd()
+            return None if (":" in self.name or naming.is_public_task(self.name)) and not others else Path.cwd()
         return Path.cwd() if users_file.resolve().is_relative_to(Path.cwd()) else users_file.resolve().parent
 
     def relative_to(self, root: Path) -> "EnvSource":

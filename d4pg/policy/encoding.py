@@ -48,9 +48,6 @@ def image_layout(space: Leaf) -> str | None:
     return None
 
 
-channel_axis = image_layout
-
-
 def looks_like_a_picture(space: Leaf, preprocessing: Preprocessing) -> bool:
     """The guess where IMAGES does not say: whole numbers from 0 to at most 255, or floats from 0 to 1 or 255."""
     if not isinstance(space, Box) or (layout := image_layout(space)) is None or space.low != (0,):

@@ -93,10 +93,6 @@ class Network:
         features, memory = self.features(observations, memory)
         return self.greedy(self.outputs(features, observations)), memory
 
-    def distribution(self, features: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """The probability of each return in `support`."""
-        return softmax(self._critic_outputs(features, observations, actions))
-
     def return_distribution(
         self, features: np.ndarray, observations: np.ndarray, actions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray] | None:

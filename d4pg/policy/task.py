@@ -287,7 +287,7 @@ def _encoders(space: Space, preprocessing: Preprocessing) -> tuple[dict[str, Vec
     for place, leaf in parts:
         key = str(place[0]) if place else None
         named = key in named_images or (preprocessing.images is True and not place)
-        if named and encoding.channel_axis(leaf) is None:
+        if named and encoding.image_layout(leaf) is None:
             raise Refusal(f"IMAGES names {label(place)}, which is {leaf}. An image is {encoding.FORMS}.")
         found = preprocessing.images in (None, True) and encoding.looks_like_a_picture(leaf, preprocessing)
         if key in preprocessing.critic_only:

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
-from d4pg.console import forgive_closed_output, hold_lines
+from d4pg.console import hold_lines, ignore_closed_output
 from d4pg.errors import Refusal
 from d4pg.runtime.contract import HEARTBEAT_SECONDS, Fault, Heartbeat, Message, Ready, Worker, perform
 
@@ -289,7 +289,7 @@ def _detach(parent: int) -> None:
             os._exit(1)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    forgive_closed_output()
+    ignore_closed_output()
     hold_lines()
     multiprocessing.set_start_method(None, force=True)  # a simulator's own processes start as they would without us
     sys.setswitchinterval(0.001)  # so that the receiving thread gets the GIL often enough for a large message

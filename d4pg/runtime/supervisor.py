@@ -144,12 +144,12 @@ class Supervisor:
             for event in self.poll(_POLL_SECONDS):
                 if isinstance(event, Finished):
                     results[sent[event.name].popleft()] = event.result
-                    self.forgive(event.name)
+                    self.mark_healthy(event.name)
                     on_done()
                 elif event.jobs:
                     if may_crash:
                         crashes[sent[event.name][0]] += 1
-                        self.forgive(event.name)
+                        self.mark_healthy(event.name)
                     waiting.extendleft(reversed(sent[event.name]))
                     sent[event.name].clear()
             if max(crashes.values(), default=0) > 1:
@@ -188,7 +188,7 @@ class Supervisor:
         self.restarts_while_waiting += sum(isinstance(event, Lost) and event.name == name for event in events)
         return [event for event in events if isinstance(event, Finished) and event.name == name]
 
-    def forgive(self, name: str) -> None:
+    def mark_healthy(self, name: str) -> None:
         """Resets a worker's count of faults in a row. Call it once the worker has done useful work."""
         self._workers[name].faults_in_a_row = 0
         self._show_traceback(name)

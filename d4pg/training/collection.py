@@ -121,7 +121,7 @@ class Collection:
             held.steps += report.steps
         self._steps_since_fault[name] += report.statistics.rewards.count
         if self._steps_since_fault[name] >= _PROVEN_STEPS:
-            self._supervisor.forgive(name)
+            self._supervisor.mark_healthy(name)
 
     def lost(self, name: str, jobs: list[Collect]) -> None:
         self.steps_under_way -= sum(job.steps for job in jobs)

@@ -162,7 +162,7 @@ class Evaluations:
         pending = self._pending[0]
         whole = [episode for episode in scores.episodes if not episode.failed]
         if whole:
-            self._supervisor.forgive(EVALUATOR)
+            self._supervisor.mark_healthy(EVALUATOR)
         pending.seconds += scores.seconds
         pending.episodes += whole
         pending.non_finite += sum(episode.failed for episode in scores.episodes)

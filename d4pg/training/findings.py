@@ -172,8 +172,8 @@ def _outliers(rows: list[Row], history: History) -> str | None:
     )
 
 
+CHECKS_OF_CHOICES: dict[str, Check] = {"greedy_stuck": _greedy_stuck}  # for tasks with discrete actions
 _CHECKS: dict[str, Check] = {
-    "greedy_stuck": _greedy_stuck,
     "no_progress": _no_progress,
     "below_controller": _below_controller,
     "ends_early": _ends_early,

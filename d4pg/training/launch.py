@@ -27,14 +27,14 @@ from d4pg.training.budget import Budget, Counters
 from d4pg.training.builtin_callbacks import SETTLING_UPDATES, HandOver, Videos
 from d4pg.training.callbacks import Callback, Callbacks, Extension, Run, users_callbacks
 from d4pg.training.collection import Collection, Limiter
-from d4pg.training.findings import findings
+from d4pg.training.findings import CHECKS_OF_CHOICES, findings
 from d4pg.training.outcome import Result, print_summary, short_path
 from d4pg.training.plan import Plan, as_json
 from d4pg.training.preparation import Interrupted, Preparation
 from d4pg.training.resuming import CODE_SETTINGS
 from d4pg.training.saving import save_anywhere
 from d4pg.training.signals import StopSignals
-from d4pg.training.tracking_tools import tracker_for
+from d4pg.training.trackers import tracker_for
 
 if TYPE_CHECKING:
     from d4pg.algorithms.learner import BaseLearner
@@ -256,12 +256,15 @@ class Launch:
             trainer.close()
             table = folder.path / EVALUATIONS
             rows = list(read_rows(table)) if table.exists() else []
+            checks = self._extension.checks(self._plan) | (
+                CHECKS_OF_CHOICES if trainer.learner.task.actions.choices else {}
+            )
             result = dataclasses.replace(
                 result,
                 best_return=trainer.evaluations.best,
                 replay_size=trainer.learner.replay_size(),
                 discount=trainer.learner.discount,
-                findings=findings(rows, trainer.saver.history, self._extension.checks(self._plan)),
+                findings=findings(rows, trainer.saver.history, checks),
             )
         result.write()
         print_summary(result, folder, self._was_spent if status == "finished" else None)

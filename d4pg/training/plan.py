@@ -37,7 +37,7 @@ class Plan:
     given: frozenset[str]  # the settings that the user chose, in this launch or an earlier one
     start: StoredPolicy | None = None  # START_FROM's, unless there is a checkpoint
     earlier_task: Task | None = None  # the checkpoint's, or that of START_FROM's policy
-    is_stock: bool = False  # the task is Gymnasium's or d4pg's own, so one process can safely hold several
+    is_public_task: bool = False  # the task is Gymnasium's or d4pg's own, so one process can safely hold several
     controller: object = None  # the code that agents run as CONTROLLER
     fitted: frozenset[str] = frozenset()  # settings chosen for this simulator, which a resume must keep too
     monitors: tuple[type[Monitor], ...] = ()  # further ones for the agents
@@ -45,7 +45,7 @@ class Plan:
     @property
     def episodes_at_once(self) -> int:
         """How many episodes the evaluator plays side by side, which shares out the cost of running the policy."""
-        if self.is_stock and self.settings.CONTROLLER is None and "ENVS_PER_AGENT" not in self.given:
+        if self.is_public_task and self.settings.CONTROLLER is None and "ENVS_PER_AGENT" not in self.given:
             return max(_STOCK_EPISODES_AT_ONCE, self.settings.envs_per_agent)
         return self.settings.envs_per_agent
 
@@ -69,7 +69,7 @@ def make_plan(given: Json) -> Plan:
         inherited, start = resuming.settings_of_checkpoint(checkpoint, given, env_name), None
     elif start is not None:
         inherited = resuming.settings_of_policy(start, given)
-    stock = not callable(given["ENV"]) and naming.is_stock(env_name)
+    stock = not callable(given["ENV"]) and naming.is_public_task(env_name)
     settings = resolve(given, env_name, stock, inherited)
     if checkpoint is not None:
         resuming.refuse_changes(checkpoint.header.settings, as_json(settings, env_name), settings.ALGO)

@@ -98,7 +98,7 @@ class Preparation(contextlib.ExitStack):
                 self.workers.send(EVALUATOR, probe)
             finished += self.workers.wait_for(EVALUATOR)
         self._stop_if_asked()
-        self.workers.forgive(EVALUATOR)  # probes drive the simulator harder than a policy will
+        self.workers.mark_healthy(EVALUATOR)  # probes drive the simulator harder than a policy will
         return finished
 
     def _settle_memory(self, finished: list[Finished]) -> None:

@@ -36,7 +36,8 @@ def runaway_share(episodes: Sequence[Episode]) -> float:
     if not (rewards := [each for each in rewards if len(each) >= 10]):
         return 0.0
     best = float(np.quantile(np.concatenate(rewards), 0.995, method="higher"))  # but not a rare bonus
-    first_cost = max(0.0, *(best - each[0] for each in rewards))
+    # A single start may have been a lucky one, beside which any ordinary cost looks vast.
+    first_cost = max(0.0, *(best - each[0] for each in rewards)) if len(rewards) > 1 else 0.0
     return sum(_runs_away(best - each, first_cost) for each in rewards) / len(episodes)
 
 
@@ -44,7 +45,7 @@ def _runs_away(costs: np.ndarray, first_cost: float) -> bool:
     # A late disturbance also ends an episode at a high cost, so the cost must be high for the last four tenths.
     tenths = np.array([part.mean() for part in np.array_split(costs, 10)])
     late = tenths[-4:]
-    if first_cost == 0:  # a start at rest gives no scale, so only steady growth tells
+    if first_cost == 0:  # the starts give no scale, so only steady growth tells
         return bool(late[0] > 0 and (late[1:] > 1.3 * late[:-1]).all() and late[-1] == tenths.max())
     far = late.min() > 3 * first_cost and late[-1] > _RUNAWAY_FACTOR * first_cost
     return bool(far and late[-1] >= 0.9 * tenths.max())

@@ -14,7 +14,7 @@ from d4pg.acting.episodes import play, summarise
 from d4pg.acting.evaluator import Evaluator
 from d4pg.acting.jobs import Describe, Evaluate, LimitResult
 from d4pg.control.training import Travel
-from d4pg.envs.scenario import Scenario
+from d4pg.envs.simulator import Scenario
 from d4pg.policy.preprocessing import Preprocessing
 
 

@@ -17,7 +17,7 @@ from d4pg.acting.actors import PolicyActor
 from d4pg.acting.episodes import play
 from d4pg.commands.export import export, to_c, to_fmu
 from d4pg.commands.export.model import ExportedLaw, TensorModel
-from d4pg.envs.scenario import Scenario
+from d4pg.envs.simulator import Scenario
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.tracking import PidGains
 

@@ -7,7 +7,7 @@ from helpers import finish, simulators_of
 
 import d4pg
 from d4pg.control.plants.loop import Conditions
-from d4pg.envs.scenario import Scenario
+from d4pg.envs.simulator import Scenario
 from utils.benchmarks.loop_plants import heater
 
 

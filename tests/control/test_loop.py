@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import d4pg
 from d4pg.control.plants.loop import Conditions
 from d4pg.control.plants.systems import _realise
-from d4pg.envs.scenario import Scenario
+from d4pg.envs.simulator import Scenario
 from utils.benchmarks.loop_plants import LOOPS, heater
 
 s = control.tf("s")

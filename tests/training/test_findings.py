@@ -1,6 +1,7 @@
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 from helpers import quick, read_json, rows
@@ -13,11 +14,11 @@ from d4pg.acting.jobs import Episode
 from d4pg.acting.measures import chatter
 from d4pg.config.settings import Settings
 from d4pg.control.training import ProcessControl
-from d4pg.envs.scenario import Scenario
+from d4pg.envs.simulator import Scenario
 from d4pg.envs.source import EnvSource
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.stored import StoredPolicy
-from d4pg.training.findings import History, findings
+from d4pg.training.findings import CHECKS_OF_CHOICES, History, findings
 from d4pg.training.ranking import runaway_share, score
 from utils.benchmarks import loop_plants
 from utils.benchmarks.linear_plants import Balance, Tanks
@@ -59,7 +60,10 @@ def kinds(
         for each in (before, best, best, best, last)
     ]
     known = History(list(before), list(best), training_returns=list(training), **evidence)
-    return [finding["kind"] for finding in findings(table, known, ProcessControl().checks(plan_with(budget)))]
+    return [
+        finding["kind"]
+        for finding in findings(table, known, ProcessControl().checks(plan_with(budget)) | CHECKS_OF_CHOICES)
+    ]
 
 
 @restated
@@ -164,6 +168,17 @@ def test_following_a_jumpy_set_point_is_not_chatter():
 def test_a_runaway_is_told_from_a_disturbance(unit, offset, costs, share):
     episodes = [Episode(100, ending="time_limit", rewards=offset - unit * size * costs) for size in (1, 2)]
     assert runaway_share(episodes) == share
+
+
+def test_one_lucky_start_does_not_make_a_bounded_cost_a_runaway():
+    env, rng = gymnasium.make("Pendulum-v1"), np.random.default_rng(0)
+    for seed in range(60):
+        gains, (seen, _), rewards = rng.normal(size=3), env.reset(seed=seed, options={"x_init": 0.3}), []
+        for _ in range(200):
+            seen, reward, *_ = env.step([gains @ seen])
+            rewards.append(reward)
+        assert runaway_share([Episode(200, ending="time_limit", rewards=np.array(rewards))]) == 0
+    assert runaway_share([Episode(100, ending="time_limit", rewards=-(1.1**STEPS))]) == 1
 
 
 class Levitator(Balance):

@@ -19,8 +19,8 @@ from d4pg.config.settings import Settings
 from d4pg.files import to_json
 from d4pg.policy.stored import StoredPolicy
 from d4pg.storage.folder import RunFolder
-from d4pg.training import tracking_tools
-from d4pg.training.tracking_tools import Point, Tracker, tracker_for
+from d4pg.training import trackers
+from d4pg.training.trackers import Point, Tracker, tracker_for
 
 TOKEN = "made0up1abc2def3"
 HOST = socket.gethostname()
@@ -66,7 +66,7 @@ def launch(tracker, run, step):
 
 OPEN_A_RUN = """
 import os, pathlib, sys, sqlalchemy
-from d4pg.training.tracking_tools import tracker_for
+from d4pg.training.trackers import tracker_for
 
 @sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
 def die_in_a_migration(connection, cursor, statement, *rest):
@@ -188,7 +188,7 @@ class StandIn(Tracker):
 
 
 def test_a_tracker_that_fails_is_reported_once_and_gets_everything_when_it_is_back(run, monkeypatch, capsys):
-    monkeypatch.setattr(tracking_tools, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(trackers, "_RETRY_SECONDS", 0)
     failures = [OSError(f"{TOKEN} was refused by http://me:another@server")] * 3
 
     def fail():
@@ -207,7 +207,7 @@ def test_a_tracker_that_fails_is_reported_once_and_gets_everything_when_it_is_ba
 
 
 def test_a_tracker_that_never_answers_is_left_behind(run, monkeypatch, capsys):
-    monkeypatch.setattr(tracking_tools, "_CLOSING_SECONDS", 0.01)
+    monkeypatch.setattr(trackers, "_CLOSING_SECONDS", 0.01)
     answer = threading.Event()
     tracker = StandIn(answer.wait)
     launch(tracker, run, 1)

@@ -18,8 +18,7 @@ from d4pg.commands.play.recording import Estimate, Recording
 from d4pg.config.settings import IN_RUN_DIR, PlaySettings
 from d4pg.config.values import check_values
 from d4pg.console import notice, say, warn
-from d4pg.envs.scenario import Scenario
-from d4pg.envs.simulator import Simulators
+from d4pg.envs.simulator import Scenario, Simulators
 from d4pg.envs.source import has_display
 from d4pg.errors import Refusal
 from d4pg.files import Json, user_path

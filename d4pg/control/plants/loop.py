@@ -15,7 +15,7 @@ import numpy as np
 
 from d4pg.config import fields
 from d4pg.control.plants.plant import DeadTimes, Model, Plant, Ports, Rest
-from d4pg.envs.scenario import IS_VARIED
+from d4pg.envs.simulator import IS_VARIED
 from d4pg.errors import Refusal, require
 
 Ranges = Mapping[str, tuple[float, float]]

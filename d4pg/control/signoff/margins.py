@@ -16,8 +16,7 @@ import numpy as np
 
 from d4pg.acting.actors import Actor, ControllerActor, PolicyActor
 from d4pg.acting.episodes import play
-from d4pg.envs.scenario import ACTUATOR_GAIN, DEAD_TIME, Scenario
-from d4pg.envs.simulator import Progress, Simulators
+from d4pg.envs.simulator import ACTUATOR_GAIN, DEAD_TIME, Progress, Scenario, Simulators
 from d4pg.files import Json
 from d4pg.policy.network import Network
 from d4pg.policy.spaces import Space

@@ -27,7 +27,7 @@ from d4pg.control.signoff.margins import (
     find_margins,
 )
 from d4pg.envs import naming
-from d4pg.envs.scenario import Scenario, refuse_bad_plant
+from d4pg.envs.simulator import Scenario, refuse_bad_plant
 from d4pg.envs.source import EnvSource
 from d4pg.errors import Refusal
 from d4pg.files import Json

@@ -388,7 +388,7 @@ def _seconds(steps: _Steps) -> pd.Series:
     if max(np.isfinite(_numbers_in(sample, mark)).mean() for mark in ".,") > 0.5:
         return _smoothest([pd.Series(_numbers_in(cells, mark)) for mark in ".,"]) * steps.time_unit
     text = pd.Series(cells, dtype=object).str.replace(r"(:\d\d),", r"\1.", regex=True)
-    undated = np.mean([bool(re.match(r"\d+:\d\d", cell)) for cell in sample]) > 0.5
+    undated = 2 * sum(bool(re.match(r"\d+:\d\d", cell)) for cell in sample) > len(sample)
     cycle = 86400  # seconds, after which times with no date begin again
     # Minutes and seconds, as Excel writes them, show by a fraction or by a number that is no hour.
     if undated and text.str.fullmatch(r"\d+:\d\d\.\d+|(2[5-9]|[3-5]\d):\d\d").any():
