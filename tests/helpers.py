@@ -18,7 +18,7 @@ import pytest
 import d4pg
 from d4pg.acting.actors import LawActor
 from d4pg.acting.agent import Agent, extra_shapes, with_vector_size
-from d4pg.acting.episodes import finish
+from d4pg.acting.evaluator import finish
 from d4pg.acting.jobs import Collect
 from d4pg.acting.runner import Runner
 from d4pg.algorithms.builtin import algorithm

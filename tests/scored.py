@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from policies import random_policy, task_of
 
-from d4pg.acting.episodes import finish
+from d4pg.acting.evaluator import finish
 
 POLE, KP, KI = 0.9, 1.2, 0.25
 

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from d4pg.acting.episodes import describe, take_warnings
+from d4pg.acting.evaluator import describe, take_warnings
 from d4pg.acting.exploration import ExploringActor, Plugged
 from d4pg.acting.hindsight import Hindsight, obstacle
 from d4pg.acting.jobs import Collect, Describe, Episode, Report, Work
-from d4pg.acting.limits import monitors_of
 from d4pg.acting.measures import InfoSums
-from d4pg.acting.monitor import Monitor
+from d4pg.acting.monitors import Monitor, RunawayGuard, monitors_of
 from d4pg.acting.randomise import TrainingScenarios, checked_ranges, notice_whole_numbers, try_ends
-from d4pg.acting.runaway import RunawayGuard
 from d4pg.acting.runner import Runner, Step
 from d4pg.config.settings import Settings
 from d4pg.envs.simulator import SET_UP_SECONDS, Progress, Simulators

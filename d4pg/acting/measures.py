@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from d4pg.acting.jobs import Episode, Trace
-from d4pg.acting.monitor import Monitor, SimulatorStep
+from d4pg.acting.monitors import Monitor, SimulatorStep
 from d4pg.envs.simulator import Simulators, numbers_in
 
 _WINDOW, _FEWEST_STEPS = 16, 8  # movement that cancels out within the window's steps is wasted

@@ -8,8 +8,7 @@ import numpy as np
 
 from d4pg.acting.actors import Actor
 from d4pg.acting.jobs import Episode
-from d4pg.acting.limits import monitors_of
-from d4pg.acting.monitor import Monitor, SimulatorStep
+from d4pg.acting.monitors import Monitor, SimulatorStep, monitors_of
 from d4pg.envs.simulator import Outcome, Progress, Scenario, Simulators, numbers_in
 
 

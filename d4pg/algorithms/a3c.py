@@ -8,10 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from d4pg.algorithms.algorithm import UpdateSchedule
-from d4pg.algorithms.stochastic import Forward, Function, StochasticLearner, masked_mean, value_loss
+from d4pg.algorithms.stochastic import ActionDistribution, Forward, Function, StochasticLearner, masked_mean, value_loss
 from d4pg.config.settings import Settings
 from d4pg.networks.compiling import compiled
-from d4pg.networks.distributions import ActionDistribution
 from d4pg.networks.heads import TENSORFLOW
 from d4pg.policy.graph import Graph
 from d4pg.policy.network import Network, Normaliser

@@ -10,8 +10,7 @@ from d4pg.algorithms.algorithm import UpdateSchedule
 from d4pg.algorithms.off_policy import Batch, OffPolicyLearner
 from d4pg.config.settings import Settings
 from d4pg.errors import Refusal
-from d4pg.networks.builder import Block, Builder, Tensors, our_keras_settings
-from d4pg.networks.user_networks import seeded
+from d4pg.networks.builder import Block, Builder, Tensors, our_keras_settings, seeded
 from d4pg.policy.network import Network
 from d4pg.policy.stored import StoredPolicy
 from d4pg.policy.task import Task

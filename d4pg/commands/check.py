@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from d4pg.acting.actors import ChoosingActor, RandomActor
-from d4pg.acting.episodes import play, take_warnings
+from d4pg.acting.evaluator import play, take_warnings
 from d4pg.acting.hindsight import obstacle
 from d4pg.acting.jobs import Description, Episode, Work
 from d4pg.acting.randomise import checked_ranges, notice_whole_numbers
@@ -25,7 +25,7 @@ from d4pg.files import Json
 from d4pg.policy.actions import Actions, Continuous
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.task import Task
-from d4pg.replay.logs.demonstrations import read_demonstrations
+from d4pg.replay.demonstrations import read_demonstrations
 from d4pg.runtime.supervisor import local_workers
 from d4pg.training.preparation import notice_longer_limit, refuse_unfit_settings
 from d4pg.training.resolve import resolve

@@ -12,12 +12,11 @@ import threadpoolctl
 from d4pg.files import Json
 from d4pg.runtime.processes import leave_if_imported_by_worker
 from d4pg.storage.tables import Row
-from d4pg.training.builtin_callbacks import OnEvaluation
-from d4pg.training.callbacks import Extension
+from d4pg.training.budget import StopSignals
+from d4pg.training.callbacks import Extension, OnEvaluation
 from d4pg.training.launch import Launch
 from d4pg.training.outcome import Result
 from d4pg.training.plan import make_plan
-from d4pg.training.signals import StopSignals
 
 
 def train(*, on_evaluation: Callable[[Row], object] | None = None, **settings: Any) -> Result:

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from d4pg.acting.actors import PolicyActor
-from d4pg.acting.episodes import play
+from d4pg.acting.evaluator import play
 from d4pg.acting.jobs import Episode, Evaluate, Work
-from d4pg.acting.monitor import Monitor, SimulatorStep
+from d4pg.acting.monitors import Monitor, SimulatorStep
 from d4pg.algorithms.builtin import algorithm
 from d4pg.console import notice, say
-from d4pg.control.pi import PiController
-from d4pg.control.tuning import TunePi
+from d4pg.control.pi import PiController, TunePi
 from d4pg.envs.simulator import Scenario, Simulators
 from d4pg.errors import Refusal, RunFailed
 from d4pg.files import write_json
@@ -24,9 +23,8 @@ from d4pg.replay.transitions import ExtraShapes, RewardTerm
 from d4pg.runtime.supervisor import Finished
 from d4pg.storage.folder import PI
 from d4pg.storage.tables import Row
-from d4pg.training.builtin_callbacks import SETTLING_UPDATES
-from d4pg.training.callbacks import Callback, Extension, Run
-from d4pg.training.findings import Check, History, at_the_end
+from d4pg.training.callbacks import SETTLING_UPDATES, Callback, Extension, Run
+from d4pg.training.outcome import Check, History, at_the_end
 from d4pg.training.plan import Plan
 from d4pg.training.ranking import Ranking
 from d4pg.training.resolve import applies

@@ -1,8 +1,11 @@
-"""Building the Keras models that learners train."""
+"""Building the Keras models that learners train. A user's network must act as Keras runs it, or is refused."""
 
 import contextlib
 import functools
 import inspect
+import random
+import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -11,13 +14,12 @@ import numpy as np
 import tensorflow as tf
 
 from d4pg.errors import Refusal
-from d4pg.networks import user_networks
-from d4pg.networks.models import Layer, calls_in, layers_in, walk
 from d4pg.networks.tracking import has_tracking_output, tracking_output
-from d4pg.networks.translation import translate
+from d4pg.networks.translation import Layer, calls_in, layers_in, translate, walk
 from d4pg.policy.graph import LAYER_NORM_EPSILON, Graph
 from d4pg.policy.network import Normaliser
 from d4pg.policy.task import Observer, Task
+from d4pg.user_code import find_callable
 
 _ENCODED_SIZE = 128  # the features that an image becomes
 _SMALL_SIDE = 12  # pixels; an image is halved until it is this small
@@ -26,6 +28,9 @@ _MOST_WEIGHTS = 500_000_000
 
 Tensor: TypeAlias = keras.KerasTensor
 Tensors = dict[str, tf.Tensor]
+
+_TRIAL_ROWS = 9
+_TOLERANCE = 1e-3  # of the outputs' size; float32 rounding in a deep network stays far below it
 
 
 class Block:
@@ -41,7 +46,7 @@ class Block:
         with contextlib.nullcontext() if needs_graph else contextlib.suppress(Refusal):
             graph = translate(model, names, setting)
             if setting:  # it is the user's
-                user_networks.refuse_unless_equal(setting, model, graph.with_weights(model.get_weights()))
+                refuse_unless_equal(setting, model, graph.with_weights(model.get_weights()))
             self._graph = graph
         self.has_graph = self._graph is not None
         self.output_size: int = model.outputs[0].shape[-1]
@@ -156,7 +161,7 @@ class Builder:
             elif isinstance(body, tuple | list):
                 hidden = self._hidden(features, body, activation, norm)
             else:
-                hidden = user_networks.hidden_layers(setting, body, features, seed=int(self._rng.integers(2**31)))
+                hidden = hidden_layers(setting, body, features, seed=int(self._rng.integers(2**31)))
             final = keras.layers.Dense(outputs, kernel_initializer=self._near_zero, bias_initializer=self._near_zero)
             model = keras.Model(features, last(features, hidden) if last else final(hidden))
             if model.count_params() > _MOST_WEIGHTS:
@@ -245,3 +250,97 @@ def normalise(observations: Tensors, normalisers: Mapping[str, Normaliser]) -> T
         for name, (mean, scale, limit) in normalisers.items()
         if name in observations
     }
+
+
+# By id, since Keras variables compare by value.
+_weights_in_use: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()
+
+
+def hidden_layers(setting: str, network: object, features: keras.KerasTensor, seed: int) -> keras.KerasTensor:
+    """Calls the user's `network` (a function, its name, or a layer) on `features`. Returns its output, flattened.
+
+    `setting` is the name that a refusal gives. `seed` fixes the first weights.
+    """
+    hidden = _call(setting, find_callable(network, setting), features, seed)
+    if not isinstance(hidden, keras.KerasTensor) or len(hidden.shape) < 2:
+        raise Refusal(f"{setting} returned {hidden!r:.80}. Return one Keras tensor: the last hidden layer's output.")
+    try:
+        model = keras.Model(features, keras.layers.Identity()(hidden))
+    except ValueError:
+        raise Refusal(f"{setting} must compute its result from the tensor that it is given.") from None
+    if any(id(weight) in _weights_in_use for weight in model.weights):
+        raise Refusal(f"{setting} uses layers that another network has. Make them inside the function.")
+    _weights_in_use.update({id(weight): weight for weight in model.weights})
+    for layer in layers_in(model):
+        if layer.activity_regularizer is not None:
+            raise Refusal(
+                f"{setting} has an activity_regularizer on {type(layer).__name__}, which d4pg does not apply. "
+                "Remove it, or use a kernel_regularizer."
+            )
+    return keras.layers.Flatten()(hidden) if len(hidden.shape) > 2 else hidden
+
+
+def refuse_unless_equal(setting: str, model: keras.Model, graph: Graph) -> None:
+    """Tries `model` and its translation on random inputs and weights, to catch any option that translation ignores.
+
+    The model's regularisers and constraints are tried too. Its weights are put back afterwards.
+    """
+    rng, original = np.random.default_rng(0), model.get_weights()
+    inputs = rng.standard_normal((_TRIAL_ROWS, *model.inputs[0].shape[1:]), np.float32)
+    weights = [_perturbed(weight, rng) for weight in original]
+    try:
+        model.set_weights(weights)
+        with tf.device("CPU"), np.errstate(all="ignore"):  # a GPU's matrix products are less exact
+            expected, found = model(inputs, training=False).numpy(), graph.with_weights(weights)(inputs)
+            for weight in model.trainable_weights:
+                for rule in filter(None, (weight.regularizer, weight.constraint)):
+                    rule(weight)
+    except Exception as error:
+        raise Refusal(
+            f"{setting} raised {type(error).__name__} on a trial batch: {_briefly(error)}\n"
+            "It must work on a batch of any size."
+        ) from None
+    finally:
+        model.set_weights(original)
+    # The median row decides, since a division by a value near zero can magnify one row's rounding.
+    error_size, output_size = (np.median(np.abs(rows).max(-1)) for rows in (found - expected, expected))
+    if not error_size <= _TOLERANCE * output_size:
+        raise Refusal(
+            f"{setting} gives other outputs in a policy file than in Keras, or outputs that are not finite. One of its "
+            "layers has an option that a policy file cannot hold: remove the unusual ones."
+        )
+
+
+def _perturbed(weight: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Weights that start at zero or one would hide a difference. The noise shrinks as a layer's inputs grow."""
+    size = 0.25 / np.sqrt(np.prod(weight.shape[:-1]))
+    return weight + rng.uniform(-size, size, weight.shape).astype(np.float32)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Fixes the first weights of the layers that are made within it. Keras seeds them from Python's generator."""
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)
+
+
+def _call(setting: str, function: Callable[..., object], features: keras.KerasTensor, seed: int) -> object:
+    try:
+        with seeded(seed):
+            if isinstance(function, keras.layers.Layer):  # each network needs weights of its own
+                function = type(function).from_config(function.get_config())
+            return function(features)
+    except Exception as error:
+        raise Refusal(
+            f"{setting} raised {type(error).__name__} on a Keras tensor of {features.shape}: {_briefly(error)}\n"
+            "Make it a function of that one tensor, built from Keras layers."
+        ) from None
+
+
+def _briefly(error: Exception) -> str:
+    """The first words of Keras's message, without its terminal colours."""
+    return " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split()[:60])

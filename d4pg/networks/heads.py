@@ -1,9 +1,4 @@
-"""A graph's operations, in TensorFlow.
-
-The action heads of envs/heads.py, in TensorFlow.
-
-A task's action map in TensorFlow, so that a loss can depend on what the plant gets.
-"""
+"""A task's action heads and its action map in TensorFlow, so that a loss can depend on what the plant gets."""
 
 from collections.abc import Callable
 

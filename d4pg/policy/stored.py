@@ -32,7 +32,7 @@ class StoredPolicy:
     discount: float
     origin: Json = field(default_factory=dict)  # updates and env_steps; once scored, mean_return and what ranks it
     architecture: Json = field(default_factory=dict)  # the settings that shaped the networks
-    provenance: Json = field(default_factory=dict)  # see envs/trust.py
+    provenance: Json = field(default_factory=dict)  # see controller.identify
     controller: Json = field(default_factory=dict)  # under RESIDUAL, `controllers.identify` of the user's
 
     def write(self, path: Path) -> None:

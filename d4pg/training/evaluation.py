@@ -20,8 +20,8 @@ from d4pg.runtime.supervisor import Supervisor
 from d4pg.storage.folder import CONTROLLER, RunFolder
 from d4pg.storage.tables import Row
 from d4pg.training.budget import Counters
-from d4pg.training.findings import History
 from d4pg.training.logs import Logs
+from d4pg.training.outcome import History
 from d4pg.training.ranking import Ranking, score
 from d4pg.training.workers import EVALUATOR
 

@@ -20,20 +20,26 @@ from d4pg.console import say
 from d4pg.errors import Diverged, Refusal, RunFailed
 from d4pg.files import from_json
 from d4pg.networks import startup
-from d4pg.replay.logs.demonstrations import read_demonstrations
+from d4pg.replay.demonstrations import read_demonstrations
 from d4pg.storage.folder import EVALUATIONS, RunFolder, claim_next
 from d4pg.storage.tables import read_rows
-from d4pg.training.budget import Budget, Counters
-from d4pg.training.builtin_callbacks import SETTLING_UPDATES, HandOver, Videos
-from d4pg.training.callbacks import Callback, Callbacks, Extension, Run, users_callbacks
+from d4pg.training.budget import Budget, Counters, StopSignals
+from d4pg.training.callbacks import (
+    SETTLING_UPDATES,
+    Callback,
+    Callbacks,
+    Extension,
+    HandOver,
+    Run,
+    Videos,
+    users_callbacks,
+)
 from d4pg.training.collection import Collection, Limiter
-from d4pg.training.findings import CHECKS_OF_CHOICES, findings
-from d4pg.training.outcome import Result, print_summary, short_path
+from d4pg.training.outcome import CHECKS_OF_CHOICES, Result, findings, print_summary, short_path
 from d4pg.training.plan import Plan, as_json
 from d4pg.training.preparation import Interrupted, Preparation
 from d4pg.training.resuming import CODE_SETTINGS
 from d4pg.training.saving import save_anywhere
-from d4pg.training.signals import StopSignals
 from d4pg.training.trackers import tracker_for
 
 if TYPE_CHECKING:

@@ -1,23 +1,74 @@
-"""What a run shows and writes down as it goes: the progress bar, the CSV files and TensorBoard."""
+"""What a run shows and writes down as it goes: the progress bar, the CSV files and TensorBoard's events."""
 
+import struct
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from d4pg.acting.episodes import summarise
+from d4pg.acting.evaluator import summarise
 from d4pg.acting.jobs import Episode
 from d4pg.console import progress_bar, say, warn
-from d4pg.storage.events import EventLog
+from d4pg.files import atomic_write
 from d4pg.storage.folder import EPISODES, EVALUATIONS, RunFolder
-from d4pg.storage.tables import Row, Table
+from d4pg.storage.tables import Row, Table, storable_name
 from d4pg.training.budget import Counters
 
+_PATTERN = "events.out.tfevents.*.d4pg"
 _EVENT_SECONDS = (1.0, 30.0)  # at the start, and in a long run
 _PLAIN_LINE_SECONDS = 10.0
 _WARNINGS_IN_FULL = 10
 _EVALUATION_COLUMNS = ("seconds", "env_steps", "updates", "mean_return", "std_return")
 _EPISODE_COLUMNS = ("env_steps", "agent", "steps", "return", "score", "top_probability", "ending")
+
+
+class EventLog:
+    """Writes scalars. Unlike TensorFlow's writer it can delete later steps, as a resume from a checkpoint must."""
+
+    def __init__(self, folder: Path, keep_until: int) -> None:
+        """Events past the step `keep_until` are dropped from the files that are already in `folder`."""
+        self._folder = folder
+        self.rewind(keep_until)
+
+    def rewind(self, step: int) -> None:
+        """Drops what is past `step`, and starts a new file, which a running TensorBoard picks up."""
+        self.last_step = -1
+        paths = sorted(self._folder.glob(_PATTERN))
+        for path in paths:
+            events = list(LegacyEventFileLoader(str(path)).Load())
+            kept = [event for event in events if event.step <= step or event.file_version]
+            self.last_step = max([self.last_step, *(event.step for event in kept if event.summary.value)])
+            if len(kept) < len(events):
+                with atomic_write(path) as file:
+                    for event in kept:
+                        RecordWriter(file).write(event.SerializeToString())
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._path = self._folder / _PATTERN.replace("*", f"{int(time.time())}.{len(paths):04}")
+        self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        # A TensorBoard that is open has the dropped steps in memory, until it reads this.
+        self._append(Event(wall_time=time.time(), step=step + 1, session_log=SessionLog(status=SessionLog.START)))
+
+    def write(self, step: int, scalars: dict[str, float]) -> None:
+        values = [Summary.Value(tag=storable_name(tag), simple_value=value) for tag, value in scalars.items()]
+        self._append(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+        self.last_step = step
+
+    def write_gif(self, step: int, tag: str, gif: bytes) -> None:
+        """TensorBoard plays a GIF among its images."""
+        width, height = struct.unpack("<HH", gif[6:10])
+        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
+        self._append(
+            Event(wall_time=time.time(), step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
+        )
+
+    def _append(self, event: Event) -> None:
+        with self._path.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())
 
 
 class Logs:

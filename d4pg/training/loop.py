@@ -10,7 +10,7 @@ from d4pg.acting.jobs import Evaluate
 from d4pg.console import say
 from d4pg.runtime.supervisor import Finished, Lost, Supervisor
 from d4pg.storage.folder import RunFolder
-from d4pg.training.budget import Budget, Counters
+from d4pg.training.budget import Budget, Counters, StopSignals
 from d4pg.training.callbacks import Callbacks
 from d4pg.training.collection import Collection
 from d4pg.training.evaluation import Evaluations
@@ -18,7 +18,6 @@ from d4pg.training.logs import Logs
 from d4pg.training.plan import Plan
 from d4pg.training.ranking import Ranking
 from d4pg.training.saving import Saver
-from d4pg.training.signals import StopSignals
 from d4pg.training.workers import EVALUATOR
 
 _WAIT_SECONDS = 0.05

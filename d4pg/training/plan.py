@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from d4pg.acting.monitor import Monitor
+from d4pg.acting.monitors import Monitor
 from d4pg.algorithms.builtin import BUILT_IN
 from d4pg.config.settings import Settings
 from d4pg.config.values import check_values

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from d4pg.acting.episodes import summarise
+from d4pg.acting.evaluator import summarise
 from d4pg.acting.jobs import Episode
 from d4pg.storage.tables import Row
 

@@ -24,7 +24,7 @@ from d4pg.storage.opening import without_private_values
 from d4pg.training.budget import Budget, Counters
 from d4pg.training.callbacks import Callbacks
 from d4pg.training.collection import Collection
-from d4pg.training.findings import History
+from d4pg.training.outcome import History
 from d4pg.training.plan import Plan, as_json
 from d4pg.training.resuming import ARCHITECTURE
 from d4pg.training.workers import evaluation_kwargs

@@ -5,8 +5,7 @@ import pytest
 from helpers import Rig, finish, quick, raw_rollouts, source_of
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from d4pg.acting.episodes import summarise
-from d4pg.acting.evaluator import Evaluator
+from d4pg.acting.evaluator import Evaluator, summarise
 from d4pg.acting.exploration import Noise, noise_share
 from d4pg.acting.jobs import Collect, Episode, Evaluate
 from d4pg.policy.preprocessing import Preprocessing

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from helpers import simulators_of, skip_without_its_extra
 from policies import task_of
 
-from d4pg.acting.episodes import finish
+from d4pg.acting.evaluator import finish
 from d4pg.acting.memory_probe import MemoryProbe, is_worth_probing, poles_for
 from d4pg.policy.preprocessing import Preprocessing
 from utils import blind_cartpole

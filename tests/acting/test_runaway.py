@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from d4pg.acting.runaway import RunawayGuard
+from d4pg.acting.monitors import RunawayGuard
 
 
 def new_guard():

@@ -10,8 +10,7 @@ from simulators import Tank
 
 from d4pg import Refusal
 from d4pg.acting.actors import ChoosingActor, ControllerActor
-from d4pg.acting.episodes import play, summarise
-from d4pg.acting.evaluator import Evaluator
+from d4pg.acting.evaluator import Evaluator, play, summarise
 from d4pg.acting.jobs import Describe, Evaluate, LimitResult
 from d4pg.control.training import Travel
 from d4pg.envs.simulator import Scenario

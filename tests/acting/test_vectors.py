@@ -8,7 +8,7 @@ import simulators
 from helpers import Rig, quick, raw_rollouts, rows, simulators_of
 
 import d4pg
-from d4pg.acting.runaway import RunawayGuard
+from d4pg.acting.monitors import RunawayGuard
 from d4pg.cli import main
 from d4pg.replay.transitions import Rollout
 

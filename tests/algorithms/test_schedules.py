@@ -9,7 +9,7 @@ from helpers import Rig, quick
 
 from d4pg.algorithms.algorithm import dense_sizes
 from d4pg.config.settings import Settings
-from d4pg.training.builtin_callbacks import SETTLING_UPDATES, HandOver
+from d4pg.training.callbacks import SETTLING_UPDATES, HandOver
 
 
 @pytest.mark.parametrize(

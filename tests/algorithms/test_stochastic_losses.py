@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from d4pg.algorithms import acer, ppo
 from d4pg.algorithms.a3c import actor_critic_loss
-from d4pg.networks.distributions import ActionDistribution
+from d4pg.algorithms.stochastic import ActionDistribution
 from d4pg.networks.heads import Heads
 from d4pg.policy.actions import Actions
 from d4pg.policy.preprocessing import Preprocessing

@@ -14,7 +14,7 @@ from policies import random_policy
 
 import d4pg
 from d4pg.acting.actors import PolicyActor
-from d4pg.acting.episodes import play
+from d4pg.acting.evaluator import play
 from d4pg.commands.export import export, to_c, to_fmu
 from d4pg.commands.export.model import ExportedLaw, TensorModel
 from d4pg.envs.simulator import Scenario

@@ -8,8 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from helpers import finish, simulators_of
 
 import d4pg
-from d4pg.control import tuning
-from d4pg.control.pi import PiController
+from d4pg.control.pi import PiController, TunePi
 from d4pg.envs.adapter import AnyEnv
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.spaces import describe
@@ -98,7 +97,7 @@ PLAIN = {
 @pytest.fixture
 def short_search(monkeypatch):
     """The search on the simulator gets only its fewest trials, which makes it no easier."""
-    monkeypatch.setattr(tuning, "_SEARCH_STEPS", 0)
+    monkeypatch.setattr("d4pg.control.pi._SEARCH_STEPS", 0)
 
 
 def last_reward(simulator, controller):
@@ -153,7 +152,7 @@ def test_the_tuning_keeps_its_margins_by_python_control_and_is_repeatable():
 
 @pytest.mark.slow
 def test_a_quickly_sampled_loop_is_tuned_as_a_slowly_sampled_one_is(monkeypatch):
-    monkeypatch.setattr(tuning, "_MODEL_STEPS", 150)  # so that a period of 0.8 s is too quick for one model
+    monkeypatch.setattr("d4pg.control.pi._MODEL_STEPS", 150)  # so that a period of 0.8 s is too quick for one model
     pi = tuned(LOOPS["heater"](period=0.8))
     gain, integral_time = 50 * pi.gains.proportional[0], 0.8 * pi.gains.proportional[0] / pi.gains.integral[0]
     assert (gain, integral_time) == pytest.approx((1.75, 88), rel=0.15) and not pi.warnings
@@ -162,14 +161,14 @@ def test_a_quickly_sampled_loop_is_tuned_as_a_slowly_sampled_one_is(monkeypatch)
 
 @pytest.mark.slow
 def test_a_long_episode_of_a_quick_plant_is_tuned_where_something_happens(monkeypatch):
-    monkeypatch.setattr(tuning, "_MODEL_STEPS", 60)
+    monkeypatch.setattr("d4pg.control.pi._MODEL_STEPS", 60)
     pi = tuned(LOOPS["heater"](duration=4000))
     assert 1.2 < 50 * pi.gains.proportional[0] < 2 and "tuned on only 120 steps" in str(pi)
 
 
 def test_a_vector_of_loops_is_tuned_as_one_is():
     vector = simulators_of(lambda: gymnasium.vector.SyncVectorEnv([LOOPS["heater"]] * 2))
-    assert 50 * finish(tuning.TunePi().run(vector, None)).gains.proportional[0] == pytest.approx(1.75, rel=0.02)
+    assert 50 * finish(TunePi().run(vector, None)).gains.proportional[0] == pytest.approx(1.75, rel=0.02)
 
 
 def test_a_derivative_is_left_out_where_it_does_not_pay():

@@ -11,8 +11,7 @@ from keras import layers
 
 import d4pg
 from d4pg.networks.builder import Builder
-from d4pg.networks.models import walk
-from d4pg.networks.translation import _LAYERS, translate
+from d4pg.networks.translation import _LAYERS, translate, walk
 from d4pg.policy.graph import ACTIVATIONS
 
 

@@ -13,8 +13,8 @@ from d4pg.cli import main
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.spaces import Box, Composite, Discrete
 from d4pg.policy.task import Task
-from d4pg.replay.logs import csv_file, demonstrations
-from d4pg.replay.logs.demonstrations import read_demonstrations
+from d4pg.replay import csv_file, demonstrations
+from d4pg.replay.demonstrations import read_demonstrations
 
 HEADER = "episode,step,observation_0,action_0,reward,terminated\n"
 ROWS = "1,0,1350.5,0.25,-0.25,0\n1,1,-0.5,-1,-200,1\n2,0,0.125,0,-0.125,0\n2,1,0.75,1,-0.25,0\n"

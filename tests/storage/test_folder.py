@@ -10,8 +10,8 @@ import pytest
 
 import d4pg
 from d4pg.config.settings import Settings
-from d4pg.storage.events import EventLog
 from d4pg.storage.folder import RunFolder, checkpoint_folders, refuse_if_held
+from d4pg.training.logs import EventLog
 
 
 def test_runs_that_share_ckpt_dir_stay_apart_even_when_moved():

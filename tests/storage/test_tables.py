@@ -4,8 +4,8 @@ import pytest
 from helpers import scalars
 
 import d4pg
-from d4pg.storage.events import EventLog
 from d4pg.storage.tables import Table, read_rows
+from d4pg.training.logs import EventLog
 
 
 @pytest.mark.parametrize("text", ["\ufeffenv_steps,x\r\n1,0.5\r\n\r\n", "env_steps,x\n1,0.5\n2"])

@@ -9,7 +9,7 @@ from simulators import Tripping
 
 import d4pg
 from d4pg.acting.actors import ControllerActor
-from d4pg.acting.episodes import finish, play
+from d4pg.acting.evaluator import finish, play
 from d4pg.acting.jobs import Episode
 from d4pg.acting.measures import chatter
 from d4pg.config.settings import Settings
@@ -18,7 +18,7 @@ from d4pg.envs.simulator import Scenario
 from d4pg.envs.source import EnvSource
 from d4pg.policy.preprocessing import Preprocessing
 from d4pg.policy.stored import StoredPolicy
-from d4pg.training.findings import CHECKS_OF_CHOICES, History, findings
+from d4pg.training.outcome import CHECKS_OF_CHOICES, History, findings
 from d4pg.training.ranking import runaway_share, score
 from utils.benchmarks import loop_plants
 from utils.benchmarks.linear_plants import Balance, Tanks

@@ -9,7 +9,7 @@ import d4pg
 from d4pg.algorithms.terms import Cloning
 from d4pg.cli import main
 from d4pg.storage import checkpoints
-from d4pg.training import builtin_callbacks, launch
+from d4pg.training import callbacks, launch
 
 pytestmark = pytest.mark.slow
 
@@ -66,7 +66,7 @@ def test_a_residual_starts_as_the_controller_stays_near_it_and_needs_it():
 
 
 def test_logs_are_learnt_from_never_overwritten_and_survive_a_resume(monkeypatch):
-    for module in (builtin_callbacks, launch):  # for speed: the tests above run the real schedule
+    for module in (callbacks, launch):  # for speed: the tests above run the real schedule
         monkeypatch.setattr(module, "SETTLING_UPDATES", 600)
     seen = np.random.default_rng(0).uniform(-0.8, 0.8, 300)
     lines = [f"{index // 10},{x},{x},0" for index, x in enumerate(seen)]

@@ -9,8 +9,8 @@ import simulators
 from helpers import quick, read_json, rows
 
 import d4pg
+from d4pg.control.pi import TunePi
 from d4pg.control.training import ProcessControl
-from d4pg.control.tuning import TunePi
 from d4pg.policy.stored import StoredPolicy
 from d4pg.training.budget import Counters
 from d4pg.training.plan import make_plan

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import d4pg
-from d4pg.acting.episodes import finish
-from d4pg.control.pi import PiController
+from d4pg.acting.evaluator import finish
+from d4pg.control.pi import PiController, Tuner
 from d4pg.control.plants.loop import Conditions
-from d4pg.control.tuning import Tuner
 from d4pg.envs.adapter import AnyEnv
 from d4pg.envs.simulator import Simulators
 from d4pg.policy.preprocessing import Preprocessing

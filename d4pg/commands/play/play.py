@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from d4pg.acting import episodes
+from d4pg.acting import evaluator
 from d4pg.acting.actors import LawActor
-from d4pg.acting.episodes import finish, take_warnings
+from d4pg.acting.evaluator import finish, take_warnings
 from d4pg.acting.jobs import Episode
 from d4pg.acting.runner import Step
 from d4pg.commands.play.finding import SHIPPED, find_policy
@@ -176,7 +176,7 @@ class _Playback:
         self._so_far = Episode(ending="quit")
         scenario = Scenario(self._settings.RANDOM_SEED + number - 1)
         try:
-            (episode,) = finish(episodes.play(self._simulators, self._steering, [scenario], watch=self._after_step))
+            (episode,) = finish(evaluator.play(self._simulators, self._steering, [scenario], watch=self._after_step))
         except Quit:
             episode = self._so_far
         goes_on = episode.steps > 0 and episode.ending != "terminated"

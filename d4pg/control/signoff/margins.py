@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from d4pg.acting.actors import Actor, ControllerActor, PolicyActor
-from d4pg.acting.episodes import play
+from d4pg.acting.evaluator import play
 from d4pg.envs.simulator import ACTUATOR_GAIN, DEAD_TIME, Progress, Scenario, Simulators
 from d4pg.files import Json
 from d4pg.policy.network import Network

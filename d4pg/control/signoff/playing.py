@@ -185,7 +185,7 @@ def _tuned(candidate: Candidate, settings: Json) -> Candidate:
     """Tunes the PI's loops on the nominal plant. Any other candidate is returned as it is."""
     if candidate.name != PI:
         return candidate
-    from d4pg.control.tuning import tuned_pi
+    from d4pg.control.pi import tuned_pi
 
     try:
         timeout = settings.get("AGENT_TIMEOUT", Settings.AGENT_TIMEOUT)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from d4pg.acting.episodes import summarise
+from d4pg.acting.evaluator import summarise
 from d4pg.acting.jobs import Episode, Trace
 from d4pg.control.signoff.control_figures import Response, control_figures, sensor_noise
 from d4pg.control.signoff.playing import Assessment, PlantResult, Request

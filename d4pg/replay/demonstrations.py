@@ -83,7 +83,7 @@ def _logs_named(name: str, task: Task) -> Iterator[Log]:
 
 
 def _read_csv_log(path: Path, task: Task) -> Log:
-    from d4pg.replay.logs.csv_file import read_csv_log  # only a run with logs waits for pandas to load
+    from d4pg.replay.csv_file import read_csv_log  # only a run with logs waits for pandas to load
 
     rows, *log = read_csv_log(path, _value_names(task), task.step_seconds, lambda n: _refuse_too_many_rows(n, task))
     return _checked(Log(*log), task, lambda index: f"{path}, row {rows[index]}")

@@ -1,1 +1,0 @@
-"""Reading logs of a plant under another controller: CSV files and Minari datasets."""
