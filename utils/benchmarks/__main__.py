@@ -6,7 +6,19 @@ import sys
 from pathlib import Path
 
 NAMES = (
-    *("suite", "scores", "peers", "races", "export_speed", "vector", "units", "learner", "loop", "sum_tree"),
+    *(
+        "suite",
+        "scores",
+        "peers",
+        "baselines",
+        "fixed_steps",
+        "export_speed",
+        "vector",
+        "units",
+        "learner",
+        "loop",
+        "sum_tree",
+    ),
     *("replay", "memory", "faults", "scaling"),
     *("family_scores", "loop_scores", "loop_rules", "limit_plants", "nonlinear_plants", "ablation"),
 )

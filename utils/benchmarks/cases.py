@@ -115,6 +115,15 @@ GROUPS: dict[str, dict[str, Case]] = {
         "docking-logged": _DOCKING._replace(prepare=_pilots_log),
         "pendulum-limited": Case("Pendulum-v1", 50_000, settings={"MAX_ACTION_CHANGE": 0.5}, episodes=100),
     },
+    "baselines": {
+        f"{algo.lower()}-{name}": Case(env, steps, settings={"ALGO": algo}, evaluations=2)
+        for algo in ("PPO", "A3C", "ACER")
+        for name, env, steps in (
+            ("cartpole", "CartPole-v1", 100_000),
+            ("acrobot", "Acrobot-v1", 100_000),
+            ("lander", "LunarLander-v3", 300_000),
+        )
+    },
     "spaces": {
         "cartpole": Case("CartPole-v1", 50_000),
         "acrobot": Case("Acrobot-v1", 60_000, episodes=100),

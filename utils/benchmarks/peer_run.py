@@ -37,17 +37,26 @@ BEST_RETURN = {"BipedalWalker-v3": 350}
 
 def make_model(contender: str, env_id: str, seed: int, ours: dict[str, Any]) -> Any:
     import gymnasium
+    import numpy as np
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
 
     def envs(count: int) -> Any:
         return make_vec_env(lambda: gymnasium.make(env_id), count, seed)  # by id, it would set a render mode
 
-    if contender == "sb3-ppo":
+    if contender.startswith("sb3-"):
         import stable_baselines3
         import torch
+        from stable_baselines3.common.noise import NormalActionNoise
 
         torch.set_num_threads(1)  # quicker than 2 for networks this small
+        if contender == "sb3-td3":
+            env = envs(1)
+            noise = NormalActionNoise(*(np.full(env.action_space.shape, value) for value in (0.0, 0.1)))
+            as_ours = {"batch_size": 100, "learning_starts": 1000, "policy_kwargs": {"net_arch": [ours["width"]] * 2}}
+            return stable_baselines3.TD3("MlpPolicy", env, action_noise=noise, seed=seed, **as_ours)
+        if contender == "sb3-ppo-default":
+            return stable_baselines3.PPO("MlpPolicy", envs(1), seed=seed)
         options = dict(PPO[env_id])
         env = envs(options.pop("n_envs"))
         env = VecNormalize(env, gamma=options["gamma"]) if options.pop("normalize", False) else env

@@ -38,8 +38,8 @@ class Race(NamedTuple):
 
 # Of the published settings, each task has those that were quickest on it.
 TASKS = {
-    "Pendulum-v1": Race(-200, {"sb3-ppo": 5, OUR_SIZE: 5, "rltools-sac": 5}, 64, extras=(FIRST, IMPORT)),
-    "LunarLanderContinuous-v3": Race(200, {"sb3-ppo": 7, OUR_SIZE: 5}, 128),
+    "Pendulum-v1": Race(-200, {"sb3-ppo": 5, OUR_SIZE: 5, "rltools-sac": 5}, 64, extras=(FIRST, EARLIER, IMPORT)),
+    "LunarLanderContinuous-v3": Race(200, {"sb3-ppo": 7, OUR_SIZE: 5}, 128, extras=(EARLIER,)),
     "BipedalWalker-v3": Race(300, {}, 128, extras=(EARLIER,)),
 }
 OUR_USUAL = {"N_STEP_RETURNS": 5, "ENV_STEPS_PER_UPDATE": 4, "TAU": 0.01}  # what suits that peer, where ours are found
@@ -83,14 +83,11 @@ def run(contender: str, env: str, seed: int, python: Path, earlier: Path | None)
                 run_ours(env, seed, race.target, NUM_STEPS_TRAIN=48)  # which fills the cache
             return run_ours(env, seed, race.target, _LONGEST_SECONDS)
     cap = race.caps[contender] * median_seconds(runs_of(env, OURS))
-    arguments = [
-        contender,
-        env,
-        seed,
-        race.target,
-        cap,
-        json.dumps(vars(Settings()) | OUR_USUAL | {"width": race.width}),
-    ]
+    return run_peer(python, contender, env, seed, race.target, cap, race.width)
+
+
+def run_peer(python: Path, contender: str, env: str, seed: int, target: float, cap: float, width: int) -> dict:
+    arguments = [contender, env, seed, target, cap, json.dumps(vars(Settings()) | OUR_USUAL | {"width": width})]
     command = [str(python), str(Path(__file__).with_name("peer_run.py")), *map(str, arguments)]
     output = subprocess.check_output(command, env={**os.environ, "STARTED": str(time.time())}, text=True)
     return json.loads(next(line for line in reversed(output.splitlines()) if line.startswith("{")))
