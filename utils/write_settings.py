@@ -10,7 +10,7 @@ from pathlib import Path
 from d4pg.algorithms.builtin import algorithm
 from d4pg.commands.init import literal, meaning, params_template
 from d4pg.config.fields import Rule, rules
-from d4pg.config.presets import BUDGETS, DEFAULT_BUDGET, PRESETS
+from d4pg.config.presets import BUDGETS, DEFAULT_BUDGET, PLAIN, PRESETS
 from d4pg.config.settings import ALGOS, PlaySettings, Settings
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -37,7 +37,8 @@ an actuator's bounds.
 
 ## Presets
 
-A preset is a shorthand for the settings beside it. [Benchmarks](benchmarks.md) compares presets with the defaults.
+A preset is a shorthand for the settings beside it. *Plain* turns off what our recipe adds to the papers:
+{plain}.
 
 | `PRESET` | For | Sets |
 | --- | --- | --- |
@@ -70,13 +71,14 @@ PRESET_PURPOSES = {
 
 def settings_page() -> str:
     presets = [
-        _row(f"`{name}`", PRESET_PURPOSES.get(name, ""), _assignments(values)) for name, values in PRESETS.items()
+        _row(f"`{name}`", PRESET_PURPOSES.get(name, ""), _beyond_plain(values)) for name, values in PRESETS.items()
     ]
-    algorithms = [_row(f"`{name}`", _assignments(algorithm(name).defaults)) for name in ALGOS if name != Settings.ALGO]
+    algorithms = [_row(f"`{name}`", _beyond_plain(algorithm(name).defaults)) for name in ALGOS if name != Settings.ALGO]
     budgets = [_row(env, "; ".join(f"{algo} {steps:,}" for algo, steps in row.items())) for env, row in BUDGETS.items()]
     return PAGE.format(
         train=_tables(Settings),
         play=_tables(PlaySettings),
+        plain=_assignments(PLAIN),
         presets="\n".join(presets),
         algorithms="\n".join(algorithms),
         budget=DEFAULT_BUDGET,
@@ -111,6 +113,14 @@ def _tables(settings_class: type) -> str:
 
 def _assignments(values: Mapping[str, object]) -> str:
     return ", ".join(f"`{name}={literal(value)}`" for name, value in values.items())
+
+
+def _beyond_plain(values: Mapping[str, object]) -> str:
+    if not PLAIN.keys() <= values.keys():
+        return _assignments(values)
+    return "Plain, then " + _assignments(
+        {name: value for name, value in values.items() if PLAIN.get(name, ...) != value}
+    )
 
 
 def _row(*cells: str) -> str:

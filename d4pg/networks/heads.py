@@ -1,4 +1,4 @@
-"""A task's action heads and its action map in TensorFlow, so that a loss can depend on what the plant gets."""
+"""A graph's operations, the action heads and the action map in TensorFlow, so that a loss can depend on them."""
 
 from collections.abc import Callable
 
