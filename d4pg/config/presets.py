@@ -5,6 +5,7 @@ PLAIN: dict[str, object] = {
     "MEMORY": False,
     "HINDSIGHT": False,
     "CUT_RUNAWAYS": False,
+    "START_FROM_PI": False,
     "NORMALISE_OBSERVATIONS": False,
     "WARMUP_STEPS": 1000,
     "NOISE_SPREAD": 1.0,

@@ -63,6 +63,8 @@ class Settings:
         None, "Hindsight experience replay. None: on if the simulator has Gymnasium's goal interface.", algos=_D4PG)
     CUT_RUNAWAYS: bool = setting(
         True, "End a training episode early when its cost grows far beyond what the task imposes.", algos=_D4PG)
+    START_FROM_PI: bool = setting(
+        True, "With TRACKING, tune a PI to begin as, and to set the default of MAX_TRAVEL.")
     MAX_ACTION_CHANGE: tuple[float, ...] | None = setting(
         None, "A rate limit: the largest change of action per step, in its own units. A number, or one per actuator.",
         parse=fields.positive_numbers, fixed=True)

@@ -114,22 +114,18 @@ class PiController:
 class TunePi:
     """A job for the evaluator. Its result is a PiController, or the Refusal that says why there is none."""
 
-    seed: int = 0  # the same simulator and seed give the same gains
-
     def run(self, simulators: Simulators, network: object) -> Progress[PiController | Refusal]:
         try:
-            return (yield from Tuner(simulators, self.seed).tune())
+            return (yield from Tuner(simulators).tune())
         except Refusal as refusal:
             return refusal
 
 
-def tuned_pi(
-    source: EnvSource, preprocessing: Preprocessing, seed: int = 0, timeout: float = Settings.AGENT_TIMEOUT
-) -> PiController:
+def tuned_pi(source: EnvSource, preprocessing: Preprocessing, timeout: float = Settings.AGENT_TIMEOUT) -> PiController:
     """Tunes loops that stand alone, in a worker process of its own. `timeout` is as AGENT_TIMEOUT."""
     standing_alone = dataclasses.replace(preprocessing, residual=None, pid=None)
     with local_workers({"the tuner": functools.partial(Evaluator, source, standing_alone, 0)}, timeout) as workers:
-        (result,) = workers.run_jobs([TunePi(seed)])
+        (result,) = workers.run_jobs([TunePi()])
     if isinstance(result, Refusal):
         raise result
     return result
@@ -163,7 +159,7 @@ class _StepTest(PiController):
 class Tuner:
     """Its steps are those of the controller. Its model takes one step for every `stride` of them."""
 
-    def __init__(self, simulators: Simulators, seed: int = 0) -> None:
+    def __init__(self, simulators: Simulators) -> None:
         task = self._task = simulators.task
         if not task.tracked:
             raise Refusal('"pi" needs to know the loops. Set TRACKING to each measured signal and its set-point.')
@@ -172,7 +168,6 @@ class Tuner:
         if max(len(task.tracked), task.actions.size) > _MOST_SIGNALS:
             raise Refusal(f'"pi" takes at most {_MOST_SIGNALS} tracked signals and actuators. Give a controller.')
         self._simulators = simulators
-        self._first_seed = _FIRST_SEED + seed % 2**20 * 32
         self._repeat = task.preprocessing.action_repeat
         # Under RESIDUAL the loops are part of the policy, which acts once in every ACTION_REPEAT steps.
         self._hold = self._repeat if task.preprocessing.residual is not None else 1
@@ -222,7 +217,7 @@ class Tuner:
         """Episodes with the actuators still, by their seeds."""
         held: dict[int, _Recording] = {}
         steps = 0
-        for seed in range(self._first_seed, self._first_seed + 24):
+        for seed in range(_FIRST_SEED, _FIRST_SEED + 24):
             recording = yield from self._record(seed, _StepTest(self._task))
             steps += len(recording.measurements)
             if len(recording.measurements) > _FEWEST_STEPS:

@@ -63,7 +63,7 @@ class ProcessControl(Extension):
     def probes(self, plan: Plan, task: Task) -> list[object]:
         s = plan.settings
         needs_budget = s.MAX_TRAVEL is None and applies("MAX_TRAVEL", s.ALGO) and task.actions.is_continuous.any()
-        needs_pi_for_budget = needs_budget and s.CONTROLLER is None and task.tracked
+        needs_pi_for_budget = needs_budget and s.CONTROLLER is None and task.tracked and s.START_FROM_PI
         if self._awaits_pi(plan) or _may_start_from_pi(plan, task) or needs_pi_for_budget:
             return [TunePi()]  # with no seed of the run, so that `evaluate --against pi` meets the same loops
         if needs_budget and s.CONTROLLER is not None:
@@ -128,7 +128,7 @@ def _may_start_from_pi(plan: Plan, task: Task) -> bool:
     """A loop with no other head start begins as its tuned PI, which saves most of the steps on a hard one."""
     s = plan.settings
     is_loop = task.tracked and task.actions.is_continuous.all()
-    return bool(is_loop and not s.has_head_start and applies("CONTROLLER", s.ALGO))
+    return bool(is_loop and s.START_FROM_PI and not s.has_head_start and applies("CONTROLLER", s.ALGO))
 
 
 def _accepted_pi(result: PiController | Refusal | None, is_required: bool) -> PiController | None:
