@@ -1,5 +1,6 @@
 """The worker that collects experience, for every algorithm."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Sequence
@@ -42,6 +43,14 @@ def extra_shapes(task: Task, monitors: Sequence[type[Monitor]]) -> ExtraShapes:
     """The extras that an agent with these monitors keeps with each step."""
     kinds = (*monitors_of(task), *monitors)
     return {name: shape for kind in kinds for name, shape in kind.extra_shapes(task).items()}
+
+
+def _set_attributes(simulators: Simulators, job: Collect) -> None:
+    """A name that the simulator lacks is refused. One from a checkpoint is passed over, or no resume could succeed."""
+    for name in job.resumed_attributes.keys() - job.attributes.keys():
+        with contextlib.suppress(Refusal):
+            simulators.set_attributes({name: job.resumed_attributes[name]})
+    simulators.set_attributes(job.attributes)
 
 
 class Agent:
@@ -102,7 +111,7 @@ class Agent:
         """Takes the job's steps, and turns them into statistics and into what the learner takes."""
         simulators, writer = self._simulators, self._writer
         assert simulators is not None and writer is not None
-        simulators.set_attributes(job.attributes)
+        _set_attributes(simulators, job)
         self._actor.take_job(job, network)
         self._guard.is_warming_up = network is None
         rollout = yield from writer.write(job.steps, job.seconds)

@@ -157,7 +157,8 @@ class Evaluator:
             return (yield from _evaluate(simulators, job, network))
         return (yield from job.run(simulators, network))
 
-    def _film(self, job: Film, network: Network | None) -> Progress[bytes | None]:
+    def _film(self, job: Film, network: Network | None) -> Progress[bytes]:
+        """A GIF file, or no bytes if the simulator gives no picture."""
         from PIL import Image  # which no other job needs
 
         assert network is not None
@@ -182,7 +183,7 @@ class Evaluator:
             yield from play(simulators, PolicyActor(network), [Scenario(job.seed)], watch=keep_frame)
             milliseconds = 1000 * stride * self._preprocessing.action_repeat / env.fps
         if not frames:
-            return None
+            return b""
         frames[0].save(
             gif := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0
         )

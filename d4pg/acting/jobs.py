@@ -58,6 +58,7 @@ class Collect:
     reward_terms: Sequence[RewardTerm] = ()  # to add to the rewards, for a learner that has no replay
     reward_unit: float = 1.0
     attributes: Mapping[str, Any] = field(default_factory=dict)  # that callbacks have set on the simulators
+    resumed_attributes: Mapping[str, Any] = field(default_factory=dict)  # that they set in earlier launches
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Evaluate:
 
 @dataclass(frozen=True)
 class Film:
-    """A job: play one noise-free episode on a simulator that draws. The result is a GIF's bytes, or None."""
+    """A job: play one noise-free episode on a simulator that draws. The result is a GIF's bytes, if it has any."""
 
     seed: int
 

@@ -15,6 +15,7 @@ from d4pg.policy.network import Network
 from d4pg.policy.stored import StoredPolicy
 from d4pg.policy.task import Task
 from d4pg.replay.buffer import Layout
+from d4pg.user_code import find_callable
 
 
 class Learner(OffPolicyLearner):
@@ -27,7 +28,7 @@ class Learner(OffPolicyLearner):
         settings: The run's.
         actor: A functional Keras model from observations to actions before tanh. `build` must set it.
         behaviour: A model that agents run in place of `actor`, if `build` sets one. Its outputs go to the method
-            `sample(outputs)` of EXPLORATION, which returns the actions.
+            `sample(outputs)` of EXPLORATION, which returns the actions. One with `explore` gets those of `actor`.
     """
 
     actor: keras.Model
@@ -47,9 +48,13 @@ class Learner(OffPolicyLearner):
         if not hasattr(self, "actor") or self.actor.outputs[0].shape[1:] != (task.actions.size,):
             raise Refusal(f"build() must set self.actor to a Keras model with {task.actions.size} output(s).")
         self._actor = Block(self.actor, ["features"], "The learner's actor")
-        self._behaviour = (
-            Block(self.behaviour, ["features"], "The learner's behaviour") if self.behaviour else self._actor
-        )
+        self._behaviour = self._actor
+        if (
+            self.behaviour
+            and settings.EXPLORATION
+            and not hasattr(find_callable(settings.EXPLORATION, "EXPLORATION"), "explore")
+        ):
+            self._behaviour = Block(self.behaviour, ["features"], "The learner's behaviour")
 
     @abc.abstractmethod
     def build(self, observation_size: int, action_size: int) -> None:
@@ -89,8 +94,10 @@ class Learner(OffPolicyLearner):
 def _variables_in(value: object) -> list[Any]:
     if isinstance(value, tf.Variable | keras.Variable):
         return [value]
-    if isinstance(value, keras.Layer | keras.Optimizer):
+    if isinstance(value, keras.Layer):
         return list(value.variables)
+    if isinstance(value, keras.Optimizer):  # its rate comes from the settings, which a resume may change
+        return [variable for variable in value.variables if variable.name != "learning_rate"]
     if isinstance(value, keras.random.SeedGenerator):
         return [value.state]
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()

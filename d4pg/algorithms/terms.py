@@ -1,7 +1,8 @@
 """D4PG's networks as a term of a loss sees them, and our own terms, which are written as a user's are.
 
 A term is a function of (batch, networks). One that needs more than the batch holds also has a method
-`extras(sample, learner)`, whose named arrays arrive in `batch.extras`.
+`extras(sample, learner)`, whose named arrays arrive in `batch.extras`. One that sets `shares_passes` reuses
+the passes that the update has made already, which is quicker, but hides them from a gradient tape of its own.
 """
 
 import copy
@@ -74,7 +75,7 @@ class ActorCritics:
 
 
 class Networks:
-    """The `networks` of a term, within one update. A pass that several terms ask for is made once.
+    """The `networks` of a term, within one update. A pass that is asked for several times is made once.
 
     Args:
         fields: The normalised observations that the update is about, by field.
@@ -104,6 +105,7 @@ class Networks:
         self._actor_inputs = blocks.trunk.output_size
         self._trains_actor, self._trains_critic = trains_actor, trains_critic
         self._passes: dict[tuple, tuple] = {}
+        self._remembers = True
 
     def actor(self, observations: tf.Tensor) -> tf.Tensor:
         """The actions without noise, [B, actions]: in half ranges, or one-hot for a choice."""
@@ -138,7 +140,15 @@ class Networks:
         twin._passes = {}
         return twin
 
+    def unshared(self) -> "Networks":
+        """The same, but every pass is made anew and in inference mode, so that a term may take gradients of it."""
+        own = copy.copy(self)
+        own._remembers = own._trains_actor = own._trains_critic = False
+        return own
+
     def _once(self, function: Callable[..., tf.Tensor], *tensors: tf.Tensor) -> tf.Tensor:
+        if not self._remembers:
+            return function(*tensors)
         key = (function.__name__, *map(id, tensors))
         if key not in self._passes:
             self._passes[key] = (function(*tensors), tensors)  # the tensors are kept, so that no id is used again
@@ -175,7 +185,7 @@ def add_up(
     for term in terms:
         function = term.func if isinstance(term, functools.partial) else term
         name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        value = term(batch, networks)
+        value = term(batch, networks if getattr(term, "shares_passes", False) else networks.unshared())
         if not (tf.is_tensor(value) or isinstance(value, int | float)) or np.size(np.empty(np.shape(value))) != 1:
             found = f"a tensor of shape {value.shape}" if tf.is_tensor(value) else f"{value!r:.40}"
             raise Refusal(f"The loss {name} returned {found}. Return one number, such as tf.reduce_mean(...).")
@@ -198,6 +208,8 @@ def built_in_actor_losses(settings: Settings, task: Task) -> list[Any]:
 
 class ActionChanges:
     """A base for terms that charge for how far the actor moves the continuous actuators from one step to the next."""
+
+    shares_passes = True
 
     def __init__(self, task: Task) -> None:
         self.sees_position = "last_action" in task.observer.fields
@@ -246,6 +258,7 @@ class Ranking:
     """The policy gradient of choices: one choice of each action is swapped for another option, and the two compared."""
 
     __name__ = "ranking"
+    shares_passes = True
 
     def extras(self, sample: Sample, learner: "D4PGLearner") -> dict[str, Any]:
         return {"option_draws": learner.rng.random(sample.rows["actions"].shape, np.float32)}
@@ -268,6 +281,7 @@ class Cloning:
     """Imitation of DEMONSTRATIONS, and of CONTROLLER where it was asked. A head start sets its `weight`."""
 
     __name__ = "cloning"
+    shares_passes = True
     weight = 0.0
 
     def extras(self, sample: Sample, learner: "D4PGLearner") -> dict[str, Any]:

@@ -169,6 +169,7 @@ class Callbacks:
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self._callbacks = callbacks
         self._started: list[Callback] = []
+        self._under_way: set[tuple[int, str]] = set()
         self.error: BaseException | None = None
         # Checkpoints keep their states under these. A second callback of one class is "Name1".
         kinds = [type(callback).__name__ for callback in callbacks]
@@ -186,7 +187,12 @@ class Callbacks:
 
     def call(self, hook: str, *arguments: object) -> None:
         for callback in self._started:
-            self.run_users_code(getattr(callback, hook), self._run, *arguments)
+            if (call := (id(callback), hook)) not in self._under_way:  # `on_log` may itself log
+                self._under_way.add(call)
+                try:
+                    self.run_users_code(getattr(callback, hook), self._run, *arguments)
+                finally:
+                    self._under_way.remove(call)
 
     def end(self, status: str) -> None:
         """Calls each `on_end`, last first, even if one fails. After a failure, their own errors would only hide it."""
@@ -199,7 +205,7 @@ class Callbacks:
         """What a checkpoint keeps. A callback that has failed, or has not started, keeps its last state."""
         for name, callback in zip(self._names, self._started, strict=False):
             with contextlib.suppress(*([Exception] if self.error else [])):
-                self._states[name] = self.run_users_code(lambda: json.loads(json.dumps(callback.state())))  # noqa: B023
+                self._states[name] = self.run_users_code(_state_as_json, callback)
         return dict(self._states)
 
     def run_users_code(self, hook: Callable[..., Any], *arguments: object) -> Any:
@@ -208,6 +214,16 @@ class Callbacks:
         except Exception as error:
             self.error = error
             raise
+
+
+def _state_as_json(callback: Callback) -> Any:
+    def plain(value: object) -> object:
+        if not isinstance(value, np.generic | np.ndarray):
+            kinds = f"{type(callback).__name__}.state() holds a {type(value).__name__}"
+            raise Refusal(f"{kinds}. Return numbers, text, and lists and dicts of them.")
+        return value.tolist()
+
+    return json.loads(json.dumps(callback.state(), default=plain))
 
 
 def users_callbacks(settings: Settings) -> list[Callback]:
@@ -263,10 +279,12 @@ class Videos(Callback):
             run.trial(Film(_FILMED_SEED), lambda gif: self._keep(run, step, gif))
 
     def _keep(self, run: Run, step: int, gif: bytes | None) -> None:
-        if gif is None:
+        self._is_ready = gif != b""
+        if gif is None:  # the evaluator was lost
+            return
+        if not gif:
             notice('VIDEO_EVERY needs render() to return an RGB array under render_mode="rgb_array". It is now off.')
             return
-        self._is_ready = True
         path = run.folder.path / "videos" / f"step_{step}.gif"
         with atomic_write(path) as file:
             file.write(gif)

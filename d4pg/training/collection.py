@@ -75,6 +75,7 @@ class Collection:
         self._budget = budget
         self.limiter = limiter
         self.attributes: dict[str, Any] = {}
+        self.resumed_attributes: dict[str, Any] = {}  # those of earlier launches
         self.agents = {agent_name(index): index for index in range(settings.agents)}
         self._queue = deque(self.agents)  # the agent that has waited longest comes first
         wanted = max(settings.WARMUP_STEPS or 0, settings.BATCH_SIZE if limiter.schedule.off_policy else 0)
@@ -169,6 +170,7 @@ class Collection:
             reward_terms=learner.reward_terms if learner.replay is None else (),  # a replay's are added as it is read
             reward_unit=learner.statistics.reward_unit(),
             attributes=self.attributes,
+            resumed_attributes=self.resumed_attributes,
         )
 
     def _weights_for(self, name: str) -> _HeldWeights:

@@ -192,7 +192,7 @@ class Launch:
             steps_ahead = SETTLING_UPDATES * schedule.steps_per_update if self._has_hand_over() else 0.0
         limiter = Limiter(schedule, steps_ahead)
         collection = Collection(learner, limiter, self._preparation.workers, self._counters, self._budget)
-        collection.attributes = from_json(checkpoint.header.attributes) if checkpoint else {}
+        collection.resumed_attributes = from_json(checkpoint.header.attributes) if checkpoint else {}
         return collection
 
     def _callbacks(self) -> list[Callback]:

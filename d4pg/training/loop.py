@@ -68,9 +68,12 @@ class Trainer:
         while not self._should_stop():
             self._round()
         self._save()
+        saved = self.saver.left_by_callbacks()
         if self.evaluations.stop_status != "target_reached":  # or the policy that was asked for is in hand
             self._evaluate_final_policy()
         self._flush_logs()
+        if self.saver.left_by_callbacks() != saved:  # a curriculum may have moved on with the last evaluation
+            self.saver.save(self.evaluations.best, always=True)
         self.saver.finish()
         return "interrupted" if self._signals.received else self.evaluations.stop_status or "finished"
 

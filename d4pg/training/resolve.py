@@ -23,11 +23,10 @@ _NEVER_IGNORED = (
     *("RECURRENT", "CONTROLLER", "RESIDUAL", "DEMONSTRATIONS", "HINDSIGHT", "LIMITS", "MAX_TRAVEL"),
     *("ACTOR_LOSSES", "CRITIC_LOSSES", "EXPLORATION"),
 )
-# Giving one of these sets aside a preset's values that would take its place.
+# Giving one of these sets aside the values of a preset or an algorithm that would take its place.
 _OVERRIDES = {
     "DENSE1_SIZE": ("ACTOR_NETWORK", "CRITIC_NETWORK"),
     "DENSE2_SIZE": ("ACTOR_NETWORK", "CRITIC_NETWORK"),
-    "TAU": ("TARGET_UPDATE_PERIOD",),
     "UPDATE_AGENT_EP": ("UPDATE_AGENT_STEPS",),
 }
 
@@ -41,8 +40,11 @@ def resolve(given: Json, env_name: str, stock: bool, stored: Json | None = None)
     chosen = {**(stored or {}), **given}
     algo = algorithm(chosen.get("ALGO", Settings.ALGO))
     set_aside = {name for own in given for name in _OVERRIDES.get(own, ())}
-    preset = {name: value for name, value in PRESETS.get(chosen.get("PRESET", ""), {}).items() if name not in set_aside}
-    values = {**check_values(Settings, dict(algo.defaults)), **preset, **chosen}
+    preset = PRESETS.get(chosen.get("PRESET", ""), {})
+    values = {**check_values(Settings, dict(algo.defaults)), **preset}
+    values = {name: value for name, value in values.items() if name not in set_aside} | chosen
+    if "TAU" in given and "TARGET_UPDATE_PERIOD" not in given:  # also in place of a checkpoint's hard updates
+        values.pop("TARGET_UPDATE_PERIOD", None)
     if all(values.get(name) is None for name in BUDGET_SETTINGS):
         values["MAX_ENV_STEPS"] = BUDGETS.get(env_name, {}).get(algo.family, DEFAULT_BUDGET)
     if values.get("NUM_AGENTS") is None:
@@ -67,7 +69,7 @@ def _refuse_contradictions(s: Settings) -> None:
     algo = algorithm(s.ALGO)
     for name in _NEVER_IGNORED:
         if getattr(s, name) not in (None, False, ()) and not algo.uses(name):
-            algos = " or ".join(rules(Settings)[name].algos)
+            algos = " or ".join(rules(Settings)[name].algos or ["D4PG"])
             raise Refusal(f"{name} is not supported with {algo.name}. Remove it, or use {algos}.")
     if s.PRESET in D4PG_ONLY_PRESETS and algo.family != "D4PG":
         raise Refusal(f'PRESET="{s.PRESET}" is a form of D4PG, but ALGO is {algo.name}. Remove one of them.')

@@ -1,6 +1,7 @@
 """Where a run continues from, and which settings it inherits: from a checkpoint, or from START_FROM's policy."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 
 from d4pg.algorithms.builtin import algorithm
@@ -96,7 +97,7 @@ def settings_of_checkpoint(checkpoint: Checkpoint, given: Json, env_name: str) -
             f"ENV cannot change on a resume: the checkpoint has {stored_env}, not {env_name}. To carry its policy "
             "over, use START_FROM."
         )
-    refuse_missing_code(stored, given, "The checkpoint")
+    refuse_missing_code(stored, given, "The checkpoint", checkpoint.header.given)
     dropped = {*_PER_LAUNCH, *given, *(name for name in _FITTED_TO_THE_MACHINE if name not in checkpoint.header.given)}
     dropped |= {name for name in CODE_SETTINGS if names_code(stored.get(name))}  # a name in a file is never imported
     if any(name in given for name in BUDGET_SETTINGS):
@@ -168,12 +169,10 @@ def names_code(value: object) -> bool:
     return any(isinstance(item, str) and ":" in item for item in (value if isinstance(value, list) else [value]))
 
 
-def refuse_missing_code(stored: Json, given: Json, source: str) -> None:
-    """Refuses unless each of the `stored` settings that names code is given again, or comes with ALGO."""
-    supplied = {
-        *algorithm(given.get("ALGO", Settings.ALGO)).defaults,
-        *(name for name in given if given[name] is not None),
-    }
+def refuse_missing_code(stored: Json, given: Json, source: str, given_before: Collection[str] = ()) -> None:
+    """Refuses unless each of the `stored` settings that names code is given again, or comes with ALGO as it did."""
+    supplied = algorithm(given.get("ALGO", Settings.ALGO)).defaults.keys() - given_before
+    supplied |= {name for name in given if given[name] is not None}
     for name in CODE_SETTINGS:
         if names_code(stored.get(name)) and name not in supplied:
             raise Refusal(

@@ -14,7 +14,7 @@ from d4pg.config.settings import Settings
 from d4pg.console import notice
 from d4pg.envs import naming
 from d4pg.errors import Diverged, Refusal
-from d4pg.files import to_json
+from d4pg.files import Json, to_json
 from d4pg.policy.controller import corrected_controller
 from d4pg.policy.stored import StoredPolicy
 from d4pg.redaction import is_withheld
@@ -107,10 +107,15 @@ class Saver:
         self._writer.finish(wait=False)
         return time.monotonic() - self._last_save >= self._plan.settings.SAVE_CKPT_SECONDS
 
-    def save(self, best: float | None) -> None:
-        """Writes a checkpoint and last.npz in the background, if anything is new. `best` is the best return."""
+    def left_by_callbacks(self) -> Json:
+        """The callbacks' states, and the attributes that they have set."""
+        attributes = self._collection.resumed_attributes | self._collection.attributes
+        return {"callbacks": self._callbacks.states(), "attributes": to_json(attributes)}
+
+    def save(self, best: float | None, always: bool = False) -> None:
+        """Writes a checkpoint and last.npz in the background, if a step or update is new. `best` is the best return."""
         self._writer.finish()
-        if self._saved_counts != (now := (self._counters.env_steps, self._counters.updates)):
+        if self._saved_counts != (now := (self._counters.env_steps, self._counters.updates)) or always:
             self._folder.check_in_place()
             self._writer.start(self._prepare(self._folder, best))
             self._saved_counts = now
@@ -144,8 +149,7 @@ class Saver:
             replay_size=self._learner.replay_size(),
             learner=state,
             history=dataclasses.asdict(self.history),
-            callbacks=self._callbacks.states(),
-            attributes=to_json(self._collection.attributes),
+            **self.left_by_callbacks(),
         )
 
         def write() -> Path:

@@ -143,7 +143,8 @@ def load_agent(run_or_checkpoint: str | os.PathLike[str], **code: object) -> Tra
         with checkpoint.archive.reading():
             stored = from_json(checkpoint.header.settings, lost=lambda type_name: None)
             task = Task.from_json(checkpoint.header.task)
-        refuse_missing_code({name: stored.get(name) for name in ARCHITECTURE}, code, "The checkpoint")
+        architecture = {name: stored.get(name) for name in ARCHITECTURE}
+        refuse_missing_code(architecture, code, "The checkpoint", checkpoint.header.given)
         # Losses and callbacks are not needed here, and a name in a file is never imported.
         shaping = {name: value for name, value in stored.items() if name not in CODE_SETTINGS or not names_code(value)}
         defaults = algorithm(code.get("ALGO", stored["ALGO"])).defaults

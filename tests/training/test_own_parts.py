@@ -14,6 +14,7 @@ from simulators import Reaching, Tracking
 
 import d4pg
 from d4pg.policy.stored import StoredPolicy
+from utils.benchmarks.loop_plants import heater
 
 INLINE = {"LAUNCHER": "inline", "MEMORY": False, "RUN_DIR": "run"}
 
@@ -32,6 +33,21 @@ def test_losses_steer_the_actor_and_the_critic_and_are_logged_by_name():
     assert network.greedy_value(rig.task.observer.blank(1), network.blank_memory(1)) == pytest.approx(7, abs=0.4)
     assert (logged["loss/lambda"], logged["loss/lambda_2"]) == (2, 3)
     assert logged["loss/towards_a_half"] > 0 and logged["loss/towards_seven"] > 0
+
+
+def test_a_loss_may_take_gradients_of_the_networks():
+    def slope(batch, networks):
+        with tf.GradientTape() as tape:
+            tape.watch([batch.observations, batch.actions])
+            total = networks.q(batch.observations, batch.actions) + networks.actor(batch.observations)[:, 0]
+        return sum(
+            tf.reduce_mean(tf.square(part)) for part in tape.gradient(total, [batch.observations, batch.actions])
+        )
+
+    rig = Rig(**quick(ACTOR_LOSSES=slope, CRITIC_LOSSES=slope))
+    rig.train(1)
+    logged = rig.learner.metrics()
+    assert logged["loss/slope"] > 0 and logged["loss/slope_2"] > 0
 
 
 def test_a_loss_of_many_numbers_is_refused():
@@ -92,6 +108,76 @@ def test_an_attribute_reaches_the_training_simulators_alone_and_outlasts_a_resum
     d4pg.train(**settings, MAX_ENV_STEPS=first.env_steps + 100)
     assert {float(row["return"]) for row in rows("run/episodes.csv")} == {30}
     assert {float(row["mean_return"]) for row in rows("run/eval.csv")} == {10}
+
+
+class Promoting(d4pg.Callback):
+    def __init__(self, name):
+        self.name, self.level = name, np.float32(1)
+
+    def on_evaluation(self, run, row):
+        self.level += 1
+        run.set_attr(self.name, float(self.level))
+
+    def on_log(self, run, step, scalars):
+        run.log("own/level", self.level)
+
+    def state(self):
+        return {"level": self.level}
+
+    def restore(self, state):
+        self.level = state["level"]
+
+
+def test_what_a_callback_does_at_the_last_evaluation_is_saved(no_learning):
+    settings = quick(**INLINE, ENV="simulators:Constant", EVAL_EVERY=300, RESUME=True)
+    d4pg.train(**settings, CALLBACKS=Promoting("gain"), MAX_ENV_STEPS=300)
+    d4pg.train(**settings, CALLBACKS=(again := Promoting("gain")), MAX_ENV_STEPS=400)
+    assert again.level == 3 and float(rows("run/episodes.csv")[-1]["return"]) == 20
+    assert {level for _, level in scalars("run/train", "own/level")} >= {1, 2}
+
+
+def test_a_mistyped_attribute_is_refused_and_the_run_can_still_be_resumed(no_learning):
+    settings = quick(**INLINE, ENV="simulators:Constant", EVAL_EVERY=100, RESUME=True, REPRODUCIBLE=True)
+    with pytest.raises(d4pg.Refusal, match="Cannot set 'gian'"):
+        d4pg.train(**settings, CALLBACKS=Promoting("gian"), MAX_ENV_STEPS=20_000)
+    steps = read_json("run/result.json")["env_steps"] + 100
+    assert d4pg.train(**settings, CALLBACKS=Promoting("gain"), MAX_ENV_STEPS=steps).status == "finished"
+
+
+@pytest.mark.parametrize("baseline", [{"PRESET": "paper"}, {"ALGO": "TD3"}])
+def test_a_baseline_gets_no_head_start_and_no_budget_on_a_loop(baseline, no_learning):
+    d4pg.train(**quick(**INLINE, ENV=heater, MAX_ENV_STEPS=20, **baseline) | {"MEMORY": None})
+    config = read_json("run/config.json")
+    assert config["TRACKING"] and config["CONTROLLER"] is None and config["MAX_TRAVEL"] is None
+
+
+def test_a_resume_whose_time_was_spent_says_so(no_learning, capsys):
+    d4pg.train(**quick(**INLINE, MAX_ENV_STEPS=100))
+    d4pg.train(**quick(**INLINE, MAX_ENV_STEPS=1000, MAX_SECONDS=0.001, RESUME=True))
+    assert "Nothing was trained: MAX_SECONDS=0.001" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_users_learner_takes_a_users_exploration_and_new_rates_on_a_resume():
+    class Rates(d4pg.Callback):
+        def on_start(self, run):
+            optimisers = [value for value in vars(run.learner).values() if hasattr(value, "learning_rate")]
+            self.rates = [float(optimiser.learning_rate) for optimiser in optimisers]
+
+    settings = quick(**INLINE, ALGO=f"{ROOT}/utils/examples/sac.py:SAC", RESUME=True, CALLBACKS=(seen := Rates()))
+    d4pg.train(**settings, EXPLORATION=Unchanged, MAX_ENV_STEPS=600)
+    with pytest.raises(d4pg.Refusal, match="give EXPLORATION again"):
+        d4pg.train(**settings, MAX_ENV_STEPS=600)
+    d4pg.train(**settings | {"ACTOR_LEARNING_RATE": 1e-5}, EXPLORATION=Unchanged, MAX_ENV_STEPS=600)
+    assert min(seen.rates) == pytest.approx(1e-5)
+
+
+class Unchanged:
+    def __init__(self, rng):
+        pass
+
+    def explore(self, actions, progress):
+        return actions
 
 
 def test_a_row_that_a_callback_was_given_stays_when_a_later_policy_is_scored_at_the_same_step(no_learning):
