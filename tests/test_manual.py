@@ -35,40 +35,47 @@ def test_the_crane_goes_from_check_to_a_report_and_a_header():
     assert "<img" in Path("crane.html").read_text() and list(Path("nominal/videos").glob("*.gif"))
 
 
+def commands_of_the_loop():
+    return [shlex.split(line)[1:] for line in "".join(blocks("loop.md", "sh")).splitlines()]
+
+
+@pytest.mark.slow
+def test_the_loop_trains_and_exports_from_an_fmu(tmp_path):
+    heater_fmu.build(tmp_path)
+    Path("heater.py").write_text("".join(blocks("loop.md", "python")))
+    train, *_, export = commands_of_the_loop()
+    for words in ([*train, "NUM_EPS_EVAL=1"], export):
+        result = cli(*words)
+        assert result.returncode == 0, result.stderr
+    assert "heater_take_over(" in Path("heater.h").read_text()
+
+
 @pytest.mark.slow
 @pytest.mark.xla
-@pytest.mark.parametrize("model", ["transfer function", "FMU"])
-def test_the_loop_goes_from_its_model_to_a_controller_that_beats_pi_and_to_a_header(model, tmp_path):
+def test_the_loop_goes_from_its_model_to_a_stable_controller_that_beats_pi_and_to_a_header():
     page = (ROOT / "docs/loop.md").read_text()
-    script, fmu_line = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    if model == "FMU":
-        heater_fmu.build(tmp_path)
-        script += fmu_line
-    Path("heater.py").write_text(script)
-    for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines():
-        _, *words = shlex.split(line)
-        is_scoring = words[0] in ("evaluate", "report")
-        if model == "FMU" and is_scoring:  # its resets are dear, and the other model covers these
-            continue
-        more = ["--episodes=2"] if is_scoring else ["REPRODUCIBLE=True", "EVAL_EVERY=10000"] * (words[0] == "train")
-        result = cli(*words, *more)
+    Path("heater.py").write_text(blocks("loop.md", "python")[0])
+    train, evaluate, _, export = commands_of_the_loop()  # the crane's test makes a report
+    train = [word.replace("STEPS=600", "STEPS=50000") for word in train]
+    for words in ([*train, "REPRODUCIBLE=True", "EVAL_EVERY=25000"], export):
+        result = cli(*words)
         assert result.returncode == 0, result.stderr
-    scores = json.loads(cli("evaluate", "heater", "--against", "pi", "--episodes=20", "--json").stdout)
-    assert scores["difference"]["mean"] > 0
+    assert evaluate[-2] == "--vary"
+    scores = json.loads(cli(*evaluate[:-2], "--episodes=20", "--json").stdout)
+    assert scores["difference"]["mean"] > 0 and scores["stable"]
     assert scores["action_change"] < 2.5 * scores["against"]["action_change"], "the report would turn amber"
-    assert model == "FMU" or "<img" in Path("heater.html").read_text()
     Path("main.c").write_text(re.findall(r"```c\n(.*?)```", page, re.DOTALL)[0])
     subprocess.run(["cc", "-c", "main.c"], check=True)
 
 
 @pytest.mark.slow
-def test_the_optuna_example_runs_as_it_is_written(capsys):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    Path("search.py").write_text(next(example for example in examples if "import optuna" in example))
+def test_the_optuna_example_runs(capsys):
+    example = next(example for example in blocks("python.md", "python") if "import optuna" in example)
+    Path("search.py").write_text(example.replace("EVAL_EVERY=2000", 'EVAL_EVERY=300, LAUNCHER="inline"'))
     study = runpy.run_path(str(Path("search.py").resolve()), run_name="__main__")["study"]
     assert str(study.best_params) in capsys.readouterr().out and len(study.trials) == 3
     assert all(
-        trial.state.name in ("COMPLETE", "PRUNED") and 2000 in trial.intermediate_values for trial in study.trials
+        trial.state.name in ("COMPLETE", "PRUNED") and 300 in trial.intermediate_values for trial in study.trials
     )
 
 

@@ -25,6 +25,7 @@ BRANCHING = dict.fromkeys(("ACTOR_NETWORK", "CRITIC_NETWORK"), "simulators:branc
         ("D4PG", 40, {"ENV": "simulators:Mixed"}),
     ],
 )
+@pytest.mark.xla
 def test_each_algorithm_learns(algo, calls, settings):
     rig = Rig(**quick(algo, DISCOUNT_RATE=0.5, **settings))
     rig.train(calls)

@@ -44,6 +44,7 @@ def test_a_policy_for_other_spaces_or_networks_is_refused():
     assert not Path("run").exists()
 
 
+@pytest.mark.xla
 def test_a_controller_replaces_the_warm_up_is_scored_and_is_beaten():
     result = d4pg.train(**quick(**INLINE, CONTROLLER=simulators.Half, MAX_ENV_STEPS=12_000, SMOOTHNESS=0))
     (controllers,) = set(returns(column="controller_return"))
@@ -53,6 +54,7 @@ def test_a_controller_replaces_the_warm_up_is_scored_and_is_beaten():
     assert d4pg.load_policy("run")([0.5])[0] > 0.33, "and it stands alone"
 
 
+@pytest.mark.xla
 def test_a_residual_starts_as_the_controller_stays_near_it_and_needs_it():
     d4pg.train(**quick(**INLINE, CONTROLLER=simulators.Half, RESIDUAL=0.1, MAX_ENV_STEPS=8000))
     controllers = returns(column="controller_return")[0]

@@ -97,6 +97,7 @@ def database(made_databases, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("mlflow")
 def test_mlflow_has_one_sound_database_after_a_killed_run_and_two_at_once(database):
     from mlflow import MlflowClient
 
@@ -106,6 +107,7 @@ def test_mlflow_has_one_sound_database_after_a_killed_run_and_two_at_once(databa
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("mlflow")
 def test_mlflow_gets_a_run_and_its_resume_as_one_with_no_credential(database, monkeypatch, capsys):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "plants")
     settings = quick(ENV=licensed, ENV_KWARGS={"licence": TOKEN}, EVAL_EVERY=100, LAUNCHER="inline", MEMORY=False)
@@ -130,6 +132,7 @@ def test_mlflow_gets_a_run_and_its_resume_as_one_with_no_credential(database, mo
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("mlflow")
 def test_mlflow_takes_alike_names_a_setting_that_is_put_back_and_a_video(database, run, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "names")
     run_id = None
