@@ -1,6 +1,6 @@
 """Settings for d4pg. Only ENV is needed. The others that most users change show their defaults.
 
-docs/settings.md lists every setting. Any of them can be added here, or given on the command line as NAME=VALUE.
+The repository's docs/settings.md lists every setting. Any can be added here, or given as NAME=VALUE to a command.
 """
 
 
@@ -44,7 +44,7 @@ class train_params:
 
 
 class play_params:
-    """With nothing set, plays the best policy of the newest run."""
+    """With nothing set, plays the best policy of the newest run of train_params' ENV."""
 
     # Which of the run's policies: "best", "last" or an update count.
     # CKPT = "best"

@@ -12,6 +12,7 @@ from pathlib import Path
 import heater_fmu
 import pytest
 from helpers import ENVIRONMENT, ROOT, cli, scalars
+from PIL import Image
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -33,6 +34,16 @@ def test_the_crane_goes_from_check_to_a_report_and_a_header():
     assert len(re.findall(r"the (controller|other policy): its cost", said)) == 2
     assert "crane_step(" in Path("crane.h").read_text()
     assert "<img" in Path("crane.html").read_text() and list(Path("nominal/videos").glob("*.gif"))
+
+
+@pytest.mark.slow
+def test_the_smallest_simulator_is_checked_trained_and_filmed():
+    Path("plant.py").write_text(blocks("simulators.md", "python")[0])
+    for line in blocks("simulators.md", "sh")[0].splitlines():
+        result = cli(*shlex.split(line)[1:])
+        assert result.returncode == 0, result.stderr
+    (video,) = Path("data").glob("*/*/videos/*.gif")
+    assert Image.open(video).size[0] == 10 * Image.open(video).size[1]
 
 
 def commands_of_the_loop():
