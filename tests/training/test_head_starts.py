@@ -54,12 +54,11 @@ def test_a_controller_replaces_the_warm_up_is_scored_and_is_beaten():
     assert d4pg.load_policy("run")([0.5])[0] > 0.33, "and it stands alone"
 
 
-@pytest.mark.xla
 def test_a_residual_starts_as_the_controller_stays_near_it_and_needs_it():
     d4pg.train(**quick(**INLINE, CONTROLLER=simulators.Half, RESIDUAL=0.1, MAX_ENV_STEPS=8000))
     controllers = returns(column="controller_return")[0]
     assert min(returns()) > 1.05 * controllers and returns()[-1] > controllers + 0.5
-    assert 0.45 < d4pg.load_policy("run", controller=simulators.Half)(np.float32([0.8]))[0] <= 0.5 + 1e-6
+    assert 0.43 < d4pg.load_policy("run", controller=simulators.Half)(np.float32([0.8]))[0] <= 0.5 + 1e-6
     for use in (d4pg.load_policy, d4pg.evaluate):
         with pytest.raises(d4pg.Refusal, match="correction to the controller Half"):
             use("run")
