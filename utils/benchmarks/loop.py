@@ -3,53 +3,61 @@
 python -m utils.benchmarks loop
 """
 
+import multiprocessing.connection
 import statistics
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import d4pg
-from d4pg.networks import startup
 
-SETTINGS = {"ENV": "LunarLanderContinuous-v3", "MAX_ENV_STEPS": 40_000}
+SETTINGS: dict[str, Any] = {"ENV": "LunarLanderContinuous-v3", "MAX_ENV_STEPS": 40_000}
 SETTLED = 8000  # steps, by which the warm-up and the compilation are over
 SEEDS = (0, 1, 2)
 
 
-def measure(**settings: Any) -> dict[str, float]:
-    from d4pg.algorithms.d4pg.learner import D4PG
-    from d4pg.runtime import processes
+class Stopwatch(d4pg.Callback):
+    """Adds up the seconds in the compiled update and in any function that is `timed`, and notes them at each call."""
 
-    spent: Counter[str] = Counter()
-    marks: list[tuple[float, int, Counter]] = []
-    learn_from, wait = D4PG.learn_from, processes.multiprocessing.connection.wait
+    def __init__(self) -> None:
+        self._spent: Counter[str] = Counter()
+        self._marks: list[tuple[float, int, Counter[str]]] = []  # the clock, the steps, and the seconds spent
 
-    def timed(name: str, function: Any) -> Any:
-        def call(*arguments: Any) -> Any:
+    def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: object) -> Any:
             started = time.perf_counter()
             result = function(*arguments)
-            spent[name] += time.perf_counter() - started  # type: ignore[assignment]
-            if name == "compiled" and arguments[0].replay_size() > SETTLED:
-                marks.append((time.perf_counter(), arguments[0].replay_size(), spent.copy()))
+            self._spent[name] += time.perf_counter() - started  # type: ignore[assignment]
             return result
 
         return call
 
-    D4PG.learn_from = timed("compiled", learn_from)  # type: ignore[method-assign]
-    processes.multiprocessing.connection.wait = timed("waiting", wait)
-    with tempfile.TemporaryDirectory() as scratch:
-        d4pg.train(**SETTINGS, **settings, RUN_DIR=Path(scratch, "run"))  # type: ignore[arg-type]
-    D4PG.learn_from, processes.multiprocessing.connection.wait = learn_from, wait  # type: ignore[method-assign]
-    (start, first_steps, before), (end, last_steps, after) = marks[0], marks[-1]
-    shares = {name: (after[name] - before[name]) / (end - start) for name in ("compiled", "waiting")}
-    other = 1 - sum(shares.values())
-    return {"steps/s": (last_steps - first_steps) / (end - start), **shares, "everything else": other}
+    def on_start(self, run: Any) -> None:
+        run.learner._run_updates = self.timed("compiled", run.learner._run_updates)
+
+    def on_update(self, run: Any) -> None:
+        if run.env_steps > SETTLED:
+            self._marks.append((time.perf_counter(), run.env_steps, self._spent.copy()))
+
+    def figures(self) -> dict[str, float]:
+        (start, first_steps, before), (end, last_steps, after) = self._marks[0], self._marks[-1]
+        shares = {name: (after[name] - before[name]) / (end - start) for name in ("compiled", "waiting")}
+        return {"steps/s": (last_steps - first_steps) / (end - start), **shares, "the rest": 1 - sum(shares.values())}
+
+
+def measure(**settings: Any) -> dict[str, float]:
+    stopwatch = Stopwatch()
+    waiting = stopwatch.timed("waiting", multiprocessing.connection.wait)
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(multiprocessing.connection, "wait", waiting):
+        d4pg.train(**SETTINGS | settings, CALLBACKS=[stopwatch], RUN_DIR=Path(scratch, "run"))
+    return stopwatch.figures()
 
 
 def main() -> None:
-    startup.start(threads=1)
     variants = {
         "default": {},
         "2 agents": {"NUM_AGENTS": 2},
