@@ -86,7 +86,7 @@ class Collection:
         self._steps_since_fault = dict.fromkeys(self.agents, 0)
         self.steps_under_way = 0
         self._held: dict[str, _HeldWeights] = {}
-        self._newest: _HeldWeights | None = None
+        self._newest: tuple[Network, int] | None = None  # the acting network, and the updates behind it
 
     def warming_up(self) -> bool:
         return self._counters.env_steps < self._warmup
@@ -183,7 +183,7 @@ class Collection:
             )
             if not is_due:
                 return held
-        if self._newest is None or self._newest.updates != self._counters.updates:
-            self._newest = _HeldWeights(self.learner.acting_network().checked(), self._counters.updates)
-        self._held[name] = _HeldWeights(self._newest.network, self._newest.updates)
+        if self._newest is None or self._newest[1] != self._counters.updates:
+            self._newest = self.learner.acting_network().checked(), self._counters.updates
+        self._held[name] = _HeldWeights(*self._newest)
         return self._held[name]
