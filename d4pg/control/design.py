@@ -89,6 +89,7 @@ class Performance(NamedTuple):
     error: np.ndarray  # [tunings] the mean absolute error, over each signal's scale
     travel: np.ndarray  # [tunings] the mean change of action, in half ranges
     sensitivity: np.ndarray  # [tunings, loops] the peak of each loop's, or of its complement, with all loops closed
+    response_time: np.ndarray  # [tunings, loops] in steps: the integral of the absolute error after a unit step
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,8 @@ class LinearLoops:
         # The spectrum of so short an echo can miss a slow instability, which shows in the echo's growth.
         early, late = (np.abs(half).max(0) for half in np.array_split(echoes[1:], 2))
         peaks *= np.clip(late / (early + 1e-12), 1, 1e3)
-        return Performance(errors.mean((0, 2, 3)), np.abs(moves[:, :, :episodes]).mean((0, 2, 3)), peaks)
+        travel = np.abs(moves[:, :, :episodes]).mean((0, 2, 3))
+        return Performance(errors.mean((0, 2, 3)), travel, peaks, np.abs(echoes.cumsum(0)).sum(0))
 
     def _closed_loop(
         self, gains: np.ndarray, held: np.ndarray, set_points: np.ndarray, position: np.ndarray

@@ -50,6 +50,7 @@ class PiController:
     travel: float = 0.0  # its mean change of action per step, in half ranges, on the episodes of its tuning
     hold: int = 1  # the simulator steps for which each action lasts
     sensitivity: float = 0.0  # its highest peak on the model of its tuning, or 0 if that is not known
+    response_time: float = 0.0  # of its slowest loop on that model, in the policy's steps; it is not stored
     warnings: list[str] = field(default_factory=list)  # where its tuning fell short
 
     def __post_init__(self) -> None:
@@ -106,8 +107,10 @@ class PiController:
     def from_json(cls, stored: Json, task: Task) -> "PiController":
         """Raises LookupError, TypeError or ValueError for what no tuning of this task would give."""
         gains = PidGains.from_json(stored["gains"])
-        reached = float(stored.get("sensitivity", 0)), list(map(str, stored.get("warnings", ())))
-        return cls(task, gains, float(stored["travel"]), max(int(stored["hold"]), 1), *reached)
+        pi = cls(task, gains, float(stored["travel"]), hold=max(int(stored["hold"]), 1))
+        pi.sensitivity = float(stored.get("sensitivity", 0))
+        pi.warnings = list(map(str, stored.get("warnings", ())))
+        return pi
 
 
 @dataclasses.dataclass(frozen=True)
@@ -301,7 +304,9 @@ class Tuner:
             error, played = yield from self._try(pairing, tuning, list(self._rows))
         pi = self._controller(pairing, tuning)
         pi.travel = _travel(played, self._repeat // self._hold)
-        pi.sensitivity = float(model.performance(tuning[None]).sensitivity.max())
+        modelled = model.performance(tuning[None])
+        pi.sensitivity = float(modelled.sensitivity.max())
+        pi.response_time = float(modelled.response_time.max()) * self._stride * self._hold / self._repeat
         if pi.sensitivity > 1.025 * design.MOST_SENSITIVITY:
             pi.warnings.append(
                 f"The peak sensitivity of pi is {pi.sensitivity:.3g}, and not under {design.MOST_SENSITIVITY}, so its "

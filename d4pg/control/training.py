@@ -11,6 +11,7 @@ from d4pg.acting.evaluator import play
 from d4pg.acting.jobs import Episode, Evaluate, Work
 from d4pg.acting.monitors import Monitor, SimulatorStep
 from d4pg.algorithms.builtin import algorithm
+from d4pg.config.settings import DEFAULT_DISCOUNT
 from d4pg.console import notice, say
 from d4pg.control.pi import PiController, TunePi
 from d4pg.envs.simulator import Scenario, Simulators
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 _TRAVEL_FACTOR = 2.0  # the default MAX_TRAVEL is this times a controller's travel
 _MOST_TRAVEL = 2.0  # half ranges per step: from one bound to the other
 _AIM = 0.8  # the share of the travel budget to aim at, so that other episodes stay within it too
+_RESPONSE_TIMES_PER_HORIZON = 2.5
+_SHORTEST_HORIZON = 20  # steps; a large move saturates the actuator, and so takes longer than a linear model says
 _TRIAL_EPISODES = 4
 _FEWEST_STEPS_BETWEEN_TRIALS = 2000
 _IMITATING_UPDATES = 3 * SETTLING_UPDATES  # after a head start, by when the critic has mostly taken over
@@ -47,7 +50,7 @@ _LIMIT_REACH = 3.0  # standard deviations of the signal, past which the penalty 
 
 
 class ProcessControl(Extension):
-    """Tunes "pi" and finds the default MAX_TRAVEL before a run, and gives the run the parts that keep to its bounds."""
+    """Tunes "pi" and finds the defaults that follow from it, and gives a run the parts that keep to its bounds."""
 
     pi: PiController | None = None
 
@@ -85,6 +88,7 @@ class ProcessControl(Extension):
                     task = task.with_preprocessing(has_controller=True)
                 if s.CONTROLLER == "pi" and s.RESIDUAL is not None:
                     task = task.with_preprocessing(pid=pi.gains)
+                plan = _with_horizon_of(pi, plan, task)
         if travel and s.MAX_TRAVEL is None and applies("MAX_TRAVEL", s.ALGO):
             plan = plan.with_settings(MAX_TRAVEL=min(_MOST_TRAVEL, float(f"{_TRAVEL_FACTOR * travel:.3g}")))
             say(f"Found MAX_TRAVEL={plan.settings.MAX_TRAVEL:g}, twice the controller's")
@@ -129,6 +133,24 @@ def _may_start_from_pi(plan: Plan, task: Task) -> bool:
     s = plan.settings
     is_loop = task.tracked and task.actions.is_continuous.all()
     return bool(is_loop and s.START_FROM_PI and not s.has_head_start and applies("CONTROLLER", s.ALGO))
+
+
+def _with_horizon_of(pi: PiController, plan: Plan, task: Task) -> Plan:
+    """Shortens the default horizon to suit loops that settle quickly.
+
+    Beyond that, a return holds only the noise of later set-points and loads, which hides what one action is worth.
+    The horizon stays wherever `pi` may not tell the whole story: a limited signal can be slower than any loop.
+    """
+    s = plan.settings
+    is_chosen = plan.start or "DISCOUNT_RATE" in plan.given or s.discount != DEFAULT_DISCOUNT
+    is_ours_to_find = s.START_FROM_PI and algorithm(s.ALGO).has_d4pgs_learner and not is_chosen
+    is_understood = not (pi.warnings or s.LIMITS) and len(set(pi.gains.signals)) == len(task.tracked)
+    horizon = max(_SHORTEST_HORIZON, _RESPONSE_TIMES_PER_HORIZON * pi.response_time)
+    discount = round(1 - 1 / horizon, 3)
+    if not (is_ours_to_find and is_understood and discount < s.discount):
+        return plan
+    say(f"Found DISCOUNT_RATE={discount:g}, since pi answers a step within about {pi.response_time:.0f} steps")
+    return dataclasses.replace(plan.with_settings(DISCOUNT_RATE=discount), fitted=plan.fitted | {"DISCOUNT_RATE"})
 
 
 def _accepted_pi(result: PiController | Refusal | None, is_required: bool) -> PiController | None:

@@ -76,15 +76,48 @@ def test_a_declared_loop_gets_memory_and_twice_the_travel_of_a_tuned_pi(capsys):
     assert found.task.preprocessing.memory and "integral time" in capsys.readouterr().err
 
 
+class UnlimitedHeater(Heater):
+    """With this much dead time."""
+
+    def __init__(self, dead_time=2):
+        super().__init__()
+        self.limits, self.dead_time = None, dead_time
+
+    def reset(self, seed=None, options=None):
+        first = super().reset(seed)
+        self.pipe, self.steps = [0.0] * self.dead_time, -15 * self.dead_time  # which lengthens the episode
+        return first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("given", "lowest", "highest"),
+    [
+        ({}, 0.95, 0.95),
+        # No loop can answer sooner than its dead time, and a robust one takes about twice as long.
+        ({"ENV_KWARGS": {"dead_time": 12}}, 1 - 1 / (2.5 * 13), 1 - 1 / (2.5 * 30)),
+        ({"ENV_KWARGS": {"dead_time": 45}}, 0.99, 0.99),
+        ({"DISCOUNT_RATE": 0.99}, 0.99, 0.99),
+        ({"PRESET": "far-sighted"}, 0.999, 0.999),
+        ({"ENV": Heater}, 0.99, 0.99),
+    ],
+)
+def test_a_quick_loop_gets_a_shorter_horizon_unless_one_is_given_or_it_has_a_limit(given, lowest, highest):
+    assert lowest <= probed(**{"ENV": UnlimitedHeater} | given).plan.settings.DISCOUNT_RATE <= highest
+
+
 @pytest.mark.slow
 def test_a_loop_starts_from_its_pi_resumes_so_and_gives_a_policy_that_stands_alone(no_learning):
-    settings = quick(ENV=Heater, LAUNCHER="inline", RUN_DIR="run", RESUME=True, CONTROLLER=None, ENVS_PER_AGENT=2)
+    settings = quick(
+        ENV=UnlimitedHeater, LAUNCHER="inline", RUN_DIR="run", RESUME=True, CONTROLLER=None, ENVS_PER_AGENT=2
+    )
     for steps in (800, 900):
         d4pg.train(**settings, MAX_ENV_STEPS=steps)
-        assert read_json("run/config.json")["CONTROLLER"] == "pi"
+        config = read_json("run/config.json")
+        assert (config["CONTROLLER"], config["DISCOUNT_RATE"]) == ("pi", 0.95)
     assert all(float(row["return"]) > -20 for row in rows("run/episodes.csv")[:2]), "doing nothing costs about 40"
     assert d4pg.load_policy("run")([0.0, 0.0]) == 0
-    assert probed(ENV=Heater, START_FROM="run").plan.settings.CONTROLLER is None
+    assert probed(ENV=UnlimitedHeater, START_FROM="run").plan.settings.CONTROLLER is None
 
 
 def test_another_algorithm_refuses_limits_that_are_given_and_not_those_that_are_declared(capsys):
