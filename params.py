@@ -21,7 +21,7 @@ class train_params:
     # The seed from which all of a run's random numbers derive.
     # RANDOM_SEED = 0
 
-    # The discount factor, for a horizon of 1 / (1 - DISCOUNT_RATE) steps.
+    # The discount factor, for a horizon of 1 / (1 - DISCOUNT_RATE) steps. Unless given, quick loops get less.
     # DISCOUNT_RATE = 0.99
 
     # Stop after this many environment steps. If no limit is set, a task's default budget applies.

@@ -224,6 +224,7 @@ class _RolloutWriter:
 
     def _write_row(self, step: Step, rollout: Rollout, row: int) -> None:
         simulators, actor = self._simulators, self._actor
+        actor.exploration.observe(step)
         if self.shows_simulator:
             simulators.envs[0].show()
         if actor.outputs is not None:

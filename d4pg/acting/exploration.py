@@ -1,6 +1,7 @@
 """How agents turn the actor's outputs into exploring actions."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from d4pg.acting.actors import LawActor
 from d4pg.acting.jobs import Collect
+from d4pg.acting.runner import Step
 from d4pg.config.settings import Settings
 from d4pg.errors import PartFailed, Refusal
 from d4pg.policy.actions import Actions
@@ -20,6 +22,9 @@ _CORRELATED_EVERY, _CORRELATED_EVERY_IN_WARMUP = 4, 2
 _MOST_GAIN_ON_A_CORRECTION = 2.5  # a small correction's noise would otherwise barely move the plant
 # For this long a controller is asked what it would do in the states that the policy reaches, as in DAgger.
 _ADVISED_UPDATES = 7500
+_PATIENCE = 50  # steps at the lowest reward, after which bursts begin
+_BURST_CHANCE = 0.2  # at each such step between two bursts
+_LONGEST_BURST = 30  # steps
 _MEAN_REVERSION = 0.15  # of DDPG's noise, at each step
 
 
@@ -40,6 +45,9 @@ class Exploration(abc.ABC):
     def reset(self, indices: np.ndarray) -> None:  # noqa: B027
         """These environments begin an episode."""
 
+    def observe(self, step: Step) -> None:  # noqa: B027
+        """The environments have taken this step."""
+
     @abc.abstractmethod
     def warm_up(self, observations: np.ndarray) -> np.ndarray:
         """Actions from no network."""
@@ -58,7 +66,7 @@ class ExploringActor(LawActor):
     """
 
     def __init__(self, exploration: Exploration, count: int, memory_size: int) -> None:
-        self._exploration = exploration
+        self.exploration = exploration
         self._memory = self.memory_before = np.zeros((count, memory_size), np.float32)
         self.outputs: np.ndarray | None = None
 
@@ -73,15 +81,15 @@ class ExploringActor(LawActor):
     def start(self, indices: np.ndarray, positions: np.ndarray) -> None:
         super().start(indices, positions)
         self._memory[indices] = 0
-        self._exploration.reset(indices)
+        self.exploration.reset(indices)
 
     def choose(self, observations: np.ndarray) -> np.ndarray:
         if (network := self._network) is None:
-            return self._exploration.warm_up(observations)
+            return self.exploration.warm_up(observations)
         self.memory_before = self._memory
         features, self._memory = network.features(observations, self._memory)
         self.outputs = network.outputs(features, observations)
-        return self._exploration.act(self.outputs, observations, network, self._job)
+        return self.exploration.act(self.outputs, observations, network, self._job)
 
 
 class Noise(Exploration):
@@ -137,6 +145,52 @@ class Noise(Exploration):
         fresh = self._rng.standard_normal(self._noise.shape, np.float32)
         self._noise = correlation * self._noise + fresh_weight * fresh
         return self._noise
+
+
+class NoiseWithBursts(Noise):
+    """Where the reward gives no hint, noise is interrupted by bursts: a random action, held for a random time.
+
+    With a sparse reward, a policy comes to rest wherever its critic is too hopeful, and noise does not move it away.
+    Bursts, which follow Dabney, Ostrovski and Barreto (2021), do. They would also topple a body or upset a plant, so
+    they come only while the reward has long been at its lowest. Every other episode has none, so that a policy which
+    needs long to reach a reward gets its turn.
+    """
+
+    def __init__(self, settings: Settings, agent: int, actions: Actions, rng: np.random.Generator) -> None:
+        super().__init__(settings, agent, actions, rng)
+        count = settings.envs_per_agent
+        self._lowest_reward = math.inf
+        self._steps_at_lowest = [0] * count
+        self._burst_steps_left = [0] * count
+        self._burst_actions = np.zeros((count, actions.size), np.float32)
+
+    def reset(self, indices: np.ndarray) -> None:
+        super().reset(indices)
+        for index in indices.tolist():
+            self._steps_at_lowest[index] = 0
+
+    def observe(self, step: Step) -> None:
+        for index in step.valid.nonzero()[0].tolist():
+            reward = step.learning_rewards.item(index)
+            self._steps_at_lowest[index] = self._steps_at_lowest[index] + 1 if reward == self._lowest_reward else 0
+            self._lowest_reward = min(self._lowest_reward, reward)
+        # Rewards of zero follow a termination, so a constant reward for staying alive is not the lowest.
+        if any(episode.ending == "terminated" for episode in step.episodes.values()):
+            self._lowest_reward = min(self._lowest_reward, 0.0)
+
+    def act(self, outputs: np.ndarray, observations: np.ndarray, network: Network, job: Collect) -> np.ndarray:
+        actions = super().act(outputs, observations, network, job)
+        for index, waited in enumerate(self._steps_at_lowest):
+            if waited < _PATIENCE or self._episodes[index, 0] % 2 == 0:
+                self._burst_steps_left[index] = 0
+                continue
+            if not self._burst_steps_left[index] and self._rng.random() < _BURST_CHANCE:
+                self._burst_steps_left[index] = round(_LONGEST_BURST ** self._rng.random())
+                self._burst_actions[index] = self._rng.uniform(-1, 1, self._actions.size)
+            if self._burst_steps_left[index]:
+                self._burst_steps_left[index] -= 1
+                actions[index] = self._burst_actions[index]
+        return actions
 
 
 class Sampling(Exploration):

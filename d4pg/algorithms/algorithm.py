@@ -1,5 +1,6 @@
 """What a run asks of an algorithm: its defaults, its schedule, its learner, and the parts that it gives to agents."""
 
+import dataclasses
 import itertools
 import math
 import pkgutil
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from d4pg.acting.exploration import Exploration, Noise
+from d4pg.acting.exploration import Exploration, Noise, NoiseWithBursts
 from d4pg.config.fields import rules
 from d4pg.config.settings import Settings
 from d4pg.errors import Refusal
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from d4pg.algorithms.learner import BaseLearner
 
 _WIDTHS = ((8, 64), (32, 128), (math.inf, 256))  # up to so many signals, so many units
+_NARROWEST_ACTOR = 64
 _WORK_PER_IMAGE = 300_000  # multiplications in the image encoder
 _WORK_PER_PIXEL = 600
 _WORK_PER_THREAD = 8e6  # multiplications in a batch's forward pass; with fewer, a thread costs more than it gives
@@ -101,6 +103,14 @@ class Algorithm:
         """The default of ENVS_PER_AGENT. Few, since each further one makes every episode span more updates."""
         return 2 if agents == 1 else 1
 
+    def with_network_sizes(self, settings: Settings, task: Task) -> Settings:
+        """The settings with the default widths filled in, so that a checkpoint keeps them."""
+        s, (first, second) = settings, dense_sizes(settings, task)
+        if self.has_d4pgs_learner and not (s.DENSE1_SIZE or s.DENSE2_SIZE) and s.ACTOR_NETWORK is None:
+            # A policy is a simpler function than its value, and a narrow one makes updates, agents and exports quicker.
+            s = dataclasses.replace(s, ACTOR_NETWORK=(max(_NARROWEST_ACTOR, first // 2),) * 2)
+        return dataclasses.replace(s, DENSE1_SIZE=first, DENSE2_SIZE=second)
+
     def schedule(self, settings: Settings, task: Task) -> UpdateSchedule:
         """How collecting steps and updating take turns."""
         ratio = settings.ENV_STEPS_PER_UPDATE
@@ -119,7 +129,9 @@ class Algorithm:
 
     def exploration(self, settings: Settings, agent: int, actions: Actions, rng: np.random.Generator) -> Exploration:
         """How the agent with the index `agent` turns the actor's outputs into actions, unless EXPLORATION is given."""
-        return Noise(settings, agent, actions, rng)
+        # A head start finds rewards by itself. A random choice is part of the noise, and a mask may forbid holding it.
+        has_bursts = settings.NOISE_BURSTS and settings.NOISE_SCALE and not (actions.choices or settings.has_head_start)
+        return (NoiseWithBursts if has_bursts else Noise)(settings, agent, actions, rng)
 
     def adder(self, settings: Settings, task: Task) -> Adder:
         """The function that, in an agent, turns a rollout into what the learner takes."""

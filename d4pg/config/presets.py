@@ -10,6 +10,7 @@ PLAIN: dict[str, object] = {
     "WARMUP_STEPS": 1000,
     "NOISE_SPREAD": 1.0,
     "NOISE_CORRELATION": 0.0,
+    "NOISE_BURSTS": False,
     "NOISE_DECAY": 1.0,
     "NOISE_END": 1.0,
     "ATOM_SPACING": "even",

@@ -38,7 +38,8 @@ class Settings:
     RANDOM_SEED: int = setting(
         0, "The seed from which all of a run's random numbers derive.", low=0, high=2**64, fixed=True)
     DISCOUNT_RATE: float | None = setting(
-        DEFAULT_DISCOUNT, "The discount factor, for a horizon of 1 / (1 - DISCOUNT_RATE) steps.",
+        DEFAULT_DISCOUNT,
+        "The discount factor, for a horizon of 1 / (1 - DISCOUNT_RATE) steps. Unless given, quick loops get less.",
         low=0, high=1, fixed=True)
     MAX_EP_LENGTH: int | None = setting(
         None, "Steps after which an episode is truncated. None: the simulator's own limit, or else 10,000.", low=1)
@@ -64,7 +65,7 @@ class Settings:
     CUT_RUNAWAYS: bool = setting(
         True, "End a training episode early when its cost grows far beyond what the task imposes.", algos=_D4PG)
     START_FROM_PI: bool = setting(
-        True, "With TRACKING, tune a PI to begin as, and to set the default of MAX_TRAVEL.")
+        True, "With TRACKING, tune a PI to begin as, and to set the defaults of MAX_TRAVEL and DISCOUNT_RATE.")
     MAX_ACTION_CHANGE: tuple[float, ...] | None = setting(
         None, "A rate limit: the largest change of action per step, in its own units. A number, or one per actuator.",
         parse=fields.positive_numbers, fixed=True)
@@ -248,6 +249,9 @@ class Settings:
         0.95,
         "The noise's step-to-step correlation in every fourth episode. With n actuators it is raised to the power "
         "n squared.", low=0, high=0.9999, algos=_D4PG)
+    NOISE_BURSTS: bool = setting(
+        True, "While a sparse reward stays at its lowest, now and then hold a random action for some steps.",
+        algos=_D4PG)
     NOISE_DECAY: float = setting(
         0.9999, "Multiplies the noise scale after each episode of an agent.", above=0, high=1, algos=_D4PG)
     NOISE_FLOOR: float = setting(

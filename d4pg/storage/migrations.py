@@ -14,7 +14,7 @@ from d4pg.replay.sequences import sequence_type
 from d4pg.replay.transitions import transition_type
 
 # For stored settings that lack one of these: the value with which the run goes on as it was trained.
-ADDED_SETTINGS: dict[str, object] = {"QUADRATIC_UNITS": 0, "MEMORY": False}
+ADDED_SETTINGS: dict[str, object] = {"QUADRATIC_UNITS": 0, "MEMORY": False, "NOISE_BURSTS": False}
 # Settings that format 2 added, with the values that keep a run as it was trained.
 _ADDED_IN_FORMAT_2 = {
     "ATOM_SPACING": "even",

@@ -9,7 +9,6 @@ from d4pg.acting.agent import extra_shapes, with_vector_size
 from d4pg.acting.hindsight import obstacle
 from d4pg.acting.jobs import Describe, Description
 from d4pg.acting.memory_probe import PROBED_STEPS, MemoryProbe, is_worth_probing, usual_poles
-from d4pg.algorithms.algorithm import dense_sizes
 from d4pg.algorithms.builtin import algorithm, taking
 from d4pg.config.settings import Settings
 from d4pg.console import notice, say, warn
@@ -25,7 +24,6 @@ from d4pg.training.plan import Plan
 from d4pg.training.resolve import MOST_AGENTS, applies
 from d4pg.training.workers import EVALUATOR, RunWorkers
 
-_NARROWEST_ACTOR = 64
 _RETRIES = 2  # of probes that a fault of the simulator cut short
 _NOTABLE_SECONDS = 10.0
 _SLOW_STEP_SECONDS = 1e-3  # a faster simulator needs no fitting, and its timing is mostly noise
@@ -176,11 +174,7 @@ def fit_to_task(plan: Plan, training: Description, evaluation: Description) -> P
         say(f"A step takes {1000 * training.step_seconds:.3g} ms, so this run has NUM_AGENTS={agents}")
         s = dataclasses.replace(s, NUM_AGENTS=agents)
         plan = dataclasses.replace(plan, fitted=frozenset({"NUM_AGENTS"}))
-    first_width, second_width = dense_sizes(s, task)
-    if algorithm(s.ALGO).has_d4pgs_learner and not (s.DENSE1_SIZE or s.DENSE2_SIZE) and s.ACTOR_NETWORK is None:
-        # A policy is a simpler function than its value, and a narrower actor makes updates, agents and exports quicker.
-        s = dataclasses.replace(s, ACTOR_NETWORK=(max(_NARROWEST_ACTOR, first_width // 2),) * 2)
-    s = dataclasses.replace(s, DENSE1_SIZE=first_width, DENSE2_SIZE=second_width)
+    s = algorithm(s.ALGO).with_network_sizes(s, task)
     if s.WARMUP_STEPS is None:
         s = dataclasses.replace(s, WARMUP_STEPS=_warmup_steps(s, training))
     return fit_to_memory(dataclasses.replace(plan, settings=s), task)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import Rig, finish, quick, raw_rollouts, source_of
 from numpy.lib.recfunctions import structured_to_unstructured
+from simulators import Tracking
 
 from d4pg.acting.evaluator import Evaluator, summarise
 from d4pg.acting.exploration import Noise, noise_share
@@ -58,6 +59,42 @@ def test_noise_has_a_scale_for_each_episode_and_falls_with_episodes_and_the_budg
     ]
     scales = np.quantile(np.std(actions, axis=0), (0, 0.5, 1))
     assert scales == pytest.approx(share * np.array([0.05, 0.1, 0.2]), rel=0.1)
+
+
+class Paying(Tracking):
+    """Pays `rewards(step)`, in episodes of 400 steps that end as `terminates` says."""
+
+    def __init__(self, rewards, terminates):
+        super().__init__(length=400)
+        self.rewards, self.terminates, self.steps_so_far = rewards, terminates, 0
+
+    def step(self, action):
+        observation, _, _, is_over, info = super().step(action)
+        self.steps_so_far += 1
+        return observation, self.rewards(self.steps_so_far), is_over and self.terminates, is_over, info
+
+
+@pytest.mark.parametrize(
+    ("rewards", "terminates", "given", "has_bursts"),
+    [
+        (lambda step: 0.0, False, {}, True),
+        (lambda step: 7.0 + (step < 100), False, {}, True),  # a sparse reward with an offset
+        (lambda step: -1.0, True, {}, True),  # a cost for each step until a goal
+        (lambda step: 1.0, True, {}, False),  # a reward for staying alive
+        (lambda step: float(step > 100), False, {}, False),  # the goal is reached, and held
+        (lambda step: -float(step), False, {}, False),  # ever lower, but informative
+        (lambda step: 0.0, False, {"NOISE_BURSTS": False}, False),
+        (lambda step: 0.0, False, {"ALGO": "TD3"}, False),
+    ],
+)
+def test_actions_are_held_in_every_other_episode_while_the_reward_stays_at_its_lowest(
+    rewards, terminates, given, has_bursts
+):
+    rig = Rig(raw_rollouts, ENV=lambda: Paying(rewards, terminates), NOISE_SCALE=0.05, **given)
+    actions = rig.collect(4 * 400).experience.actions.reshape(4, 400)
+    is_held = np.diff(actions) == 0
+    assert not is_held[2].any() and not is_held[3, :50].any()
+    assert (0.4 < is_held[3].mean() < 0.8) if has_bursts else not is_held[3].any()
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,12 @@ def test_batches_have_that_share_of_n_step_rows(share):
     assert np.isclose(discounts, 0.9).mean() == pytest.approx(1 - share, abs=0.02)
 
 
+@pytest.mark.parametrize(("given", "actor"), [({}, (128, 128)), ({"DENSE1_SIZE": 7}, None), ({"ALGO": "PPO"}, None)])
+def test_the_actor_has_half_of_the_critics_width_unless_a_width_is_given(given, actor):
+    rig = Rig(ENV="Humanoid-v5", **given)
+    assert actor == rig.algorithm.with_network_sizes(rig.settings, rig.task).ACTOR_NETWORK
+
+
 @pytest.mark.parametrize(("given", "sizes"), [({}, (64, 64)), ({"DENSE2_SIZE": 7}, (64, 7))])
 def test_a_task_with_few_signals_gets_narrow_networks(given, sizes):
     assert dense_sizes(Settings(**given), Rig(**quick()).task) == sizes

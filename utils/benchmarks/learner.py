@@ -60,7 +60,8 @@ def measure(given: dict) -> str:
     task = Task(
         observation_box(np.zeros(OBSERVATIONS), 1, np.float32), action_box(-ones, ones, np.float32), Preprocessing()
     )
-    learner = algorithm(settings.ALGO).make_learner(settings, task, {})
+    algo = algorithm(settings.ALGO)
+    learner = algo.make_learner(algo.with_network_sizes(settings, task), task, {})
     learner.take(0, random_report(settings, task, 1000))
     count = learner.schedule.updates_per_call
     first_call = seconds(lambda: learner.update(count, 0))
