@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from d4pg.config.presets import BUDGETS, DEFAULT_BUDGET
 from d4pg.files import Json
 from utils.benchmarks import measuring, tasks
 from utils.benchmarks.nonlinear_plants import PLANTS
@@ -47,6 +48,11 @@ def _pilots_log(folder: Path, seed: int) -> Json:
     return {"DEMONSTRATIONS": str(folder / "log.csv")}
 
 
+def _episodes_to_score(control_suite_task: str) -> int:
+    """Where an episode earns nearly all or nothing, ten say little."""
+    return 40 if control_suite_task.startswith(("reacher", "finger-turn", "hopper-stand")) else 10
+
+
 _ONE_EPISODE = {"NUM_EPS_EVAL": 1}  # only last.npz is scored, afterwards
 _HOTTER = {"ENV_KWARGS": {"heat_transfer": 1.1}}
 _DOCKING = Case(_own("tasks", "Docking"), 40_000, _own("tasks", "best_pilot"))
@@ -62,6 +68,10 @@ _CONTROL_SUITE = (
     *("cartpole-swingup_sparse", "cheetah-run", "finger-spin", "finger-turn_easy", "finger-turn_hard", "hopper-hop"),
     *("hopper-stand", "pendulum-swingup", "reacher-easy", "reacher-hard", "walker-run", "walker-stand", "walker-walk"),
 )
+_LONG_TASKS = (
+    *("Reacher-v5", "LunarLanderContinuous-v3", "BipedalWalker-v3", "Swimmer-v5", "Hopper-v5", "Walker2d-v5"),
+    *("HalfCheetah-v5", "Ant-v5", "Humanoid-v5", "BipedalWalkerHardcore-v3"),
+)
 GROUPS: dict[str, dict[str, Case]] = {
     "linear": {
         name: Case(_own("linear_plants", own), 100_000, _own("linear_plants", f"{own}LQR"))
@@ -76,25 +86,16 @@ GROUPS: dict[str, dict[str, Case]] = {
         "pendulum": Case("Pendulum-v1", 50_000, episodes=100),
         "mountain-car": Case("MountainCarContinuous-v0", 60_000, episodes=100),
         "inverted-pendulum": Case("InvertedPendulum-v5", 60_000),
-        "reacher": Case("Reacher-v5", 250_000, episodes=100),
         "lander": Case("LunarLanderContinuous-v3", 100_000, episodes=100, evaluations=4),
         "bipedal": Case("BipedalWalker-v3", 150_000, evaluations=3),
-        "half-cheetah": Case("HalfCheetah-v5", 150_000, episodes=10, evaluations=3),
+        "hopper": Case("Hopper-v5", 150_000, episodes=20, evaluations=3),
         "spot": Case(_own("tasks", "Spot"), 30_000, evaluations=5),
     },
-    "long": {
-        "swimmer": Case("Swimmer-v5", 150_000, episodes=10, evaluations=2),
-        "hopper": Case("Hopper-v5", 150_000, episodes=20, evaluations=3),
-        "half-cheetah-long": Case("HalfCheetah-v5", 600_000, episodes=10, evaluations=6),
-        "lander-long": Case("LunarLanderContinuous-v3", 550_000, episodes=100, evaluations=6),
-        "bipedal-long": Case("BipedalWalker-v3", 600_000, evaluations=6),
-        "ant": Case("Ant-v5", 150_000, episodes=10, evaluations=2),
-        "humanoid": Case("Humanoid-v5", 100_000, episodes=10, evaluations=2),
-        "hardcore": Case("BipedalWalkerHardcore-v3", 100_000, episodes=20, evaluations=2),
-        "walker2d": Case("Walker2d-v5", 300_000, episodes=20, evaluations=3),
+    "default-budgets": {
+        env: Case(env, BUDGETS.get(env, {}).get("D4PG", DEFAULT_BUDGET), evaluations=6) for env in _LONG_TASKS
     },
     "dm_control": {
-        name: Case(f"dm_control/{name}-v0", 250_000, episodes=10, evaluations=1, settings=_ONE_EPISODE)
+        name: Case(f"dm_control/{name}-v0", 250_000, None, _ONE_EPISODE, _episodes_to_score(name), evaluations=1)
         for name in _CONTROL_SUITE
     },
     "nonlinear": {name: Case(_own("nonlinear_plants", name), 60_000, episodes=10, evaluations=1) for name in PLANTS},
