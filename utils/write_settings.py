@@ -58,6 +58,7 @@ With no limit set, a run takes {budget:,} steps, except for these.
 | --- | --- |
 {budgets}
 """
+_LIMITS_OF_SIZE = range(11, 2**31)
 PRESET_PURPOSES = {
     "paper": "The D4PG paper's recipe",
     "classic": "The settings of the common TF1 scripts",
@@ -103,7 +104,7 @@ def _tables(settings_class: type) -> str:
         lines += ["| Name | Default | Meaning |", "| --- | --- | --- |"]
         for name, rule in group.items():
             text = meaning(settings_class, name)
-            if rule.high is not None and rule.high > 1:  # a limit of size; a refusal states any other bound
+            if isinstance(rule.high, int) and rule.high in _LIMITS_OF_SIZE:  # a refusal states any other bound
                 text += f" At most {rule.high:,}."
             if rule.algos != usual:
                 text += f" For {', '.join(rule.algos) or 'all'}."
