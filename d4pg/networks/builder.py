@@ -54,7 +54,7 @@ class Block:
         self.trainable = [weight.value for weight in model.trainable_weights]
         self._regularised = [weight for weight in model.trainable_weights if weight.regularizer is not None]
         self._constrained = [weight for weight in model.trainable_weights if weight.constraint is not None]
-        self.regularised, self.constrained = bool(self._regularised), bool(self._constrained)
+        self.regularised = bool(self._regularised)
 
     def __call__(self, *inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         """[batch, ...] inputs to the output. Calling the layers directly traces in half the time of `model(inputs)`."""
