@@ -264,7 +264,9 @@ def _settings(config: Json, names: list[str]) -> str:
 
 
 def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    """A stored setting as JSON, in which a tuple is shown as a list."""
+    plain = json.loads(json.dumps(value), object_hook=lambda stored: stored.get("__tuple__", stored))
+    return value if isinstance(value, str) else json.dumps(plain, ensure_ascii=False)
 
 
 def _response_charts(task: Task, episodes: Mapping[str, Mapping[str, Trace]]) -> list[Figure]:

@@ -9,11 +9,13 @@ from scored import Lag, LinearLoop, Marked, Pid, in_this_process, save_idle_poli
 from d4pg.acting.jobs import Episode, LimitResult
 from d4pg.cli import main
 from d4pg.commands.evaluate import print_scores
+from d4pg.commands.report import _as_text
 from d4pg.commands.report import report as write_report
 from d4pg.control.signoff.margins import Margins
 from d4pg.control.signoff.playing import Assessment, Candidate, PlantResult, Request
 from d4pg.control.signoff.scores import scores_of
 from d4pg.control.signoff.summary import verdict
+from d4pg.files import to_json
 
 HOT, COOL = ({"wall": LimitResult(value > 300, value, value - 300)} for value in (310, 290))
 AMPLE, THIN = Margins(50, (0.5, 2.0), 6), Margins(50, (0.5, 1.1), 6)
@@ -144,6 +146,10 @@ def test_a_report_stands_alone_and_keeps_the_users_text_as_text():
     assert not {"script", "link"} & {tag for tag, _ in tags}
     assert [attributes["src"][:14] for _, attributes in tags if "src" in attributes] == ["data:image/png"] * 2
     assert "&lt;script&gt;alert(1)" in page and "info/&lt;img src=x&gt;" in page
+
+
+def test_a_setting_is_shown_without_the_marks_that_store_its_tuples():
+    assert _as_text(to_json([("wall", (None, 300))])) == '[["wall", [null, 300]]]'
 
 
 def test_a_failed_run_is_reported_as_such_even_with_no_policy():
