@@ -89,6 +89,7 @@ GROUPS: dict[str, dict[str, Case]] = {
         "lander": Case("LunarLanderContinuous-v3", 100_000, episodes=100, evaluations=4),
         "bipedal": Case("BipedalWalker-v3", 150_000, evaluations=3),
         "hopper": Case("Hopper-v5", 150_000, episodes=20, evaluations=3),
+        "swimmer": Case("Swimmer-v5", 150_000, episodes=10, evaluations=2),
         "spot": Case(_own("tasks", "Spot"), 30_000, evaluations=5),
     },
     "default-budgets": {
