@@ -50,8 +50,8 @@ class PiController:
     travel: float = 0.0  # its mean change of action per step, in half ranges, on the episodes of its tuning
     hold: int = 1  # the simulator steps for which each action lasts
     sensitivity: float = 0.0  # its highest peak on the model of its tuning, or 0 if that is not known
-    response_time: float = 0.0  # of its slowest loop on that model, in the policy's steps; it is not stored
     warnings: list[str] = field(default_factory=list)  # where its tuning fell short
+    response_time: float = 0.0  # of its slowest loop on the model, in the policy's steps; it is not stored
 
     def __post_init__(self) -> None:
         tracked = [self.task.tracked[index] for index in self.gains.signals]
@@ -107,10 +107,8 @@ class PiController:
     def from_json(cls, stored: Json, task: Task) -> "PiController":
         """Raises LookupError, TypeError or ValueError for what no tuning of this task would give."""
         gains = PidGains.from_json(stored["gains"])
-        pi = cls(task, gains, float(stored["travel"]), hold=max(int(stored["hold"]), 1))
-        pi.sensitivity = float(stored.get("sensitivity", 0))
-        pi.warnings = list(map(str, stored.get("warnings", ())))
-        return pi
+        reached = float(stored.get("sensitivity", 0)), list(map(str, stored.get("warnings", ())))
+        return cls(task, gains, float(stored["travel"]), max(int(stored["hold"]), 1), *reached)
 
 
 @dataclasses.dataclass(frozen=True)
