@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -81,6 +82,17 @@ def save_idle_policy(path="policy.npz", env=Lag, arguments=None, **preprocessing
 class Unseeded(Lag):
     def reset(self, *, seed=None, options=None):
         return super().reset(seed=None if self._np_random else 7)
+
+
+class UnseededInTurns(Unseeded):
+    """Two workers each play half of the seeds 0 to 39. Otherwise one may play them all before the other has started."""
+
+    def reset(self, *, seed=None, options=None):
+        Path(f"began_{seed}").touch()
+        awaited, deadline = {0: 19, 19: 39}.get(seed, seed), time.monotonic() + 60
+        while not Path(f"began_{awaited}").exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return super().reset(seed=seed)
 
 
 class Brittle(Lag):

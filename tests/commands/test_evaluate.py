@@ -11,7 +11,18 @@ import numpy as np
 import pytest
 import scored
 from helpers import ENVIRONMENT
-from scored import Lag, LinearLoop, Pi, Pid, Unseeded, in_this_process, random_loop, return_of, save_idle_policy
+from scored import (
+    Lag,
+    LinearLoop,
+    Pi,
+    Pid,
+    Unseeded,
+    UnseededInTurns,
+    in_this_process,
+    random_loop,
+    return_of,
+    save_idle_policy,
+)
 
 import d4pg
 from d4pg.cli import main
@@ -274,7 +285,7 @@ def test_a_margin_ends_where_the_simulator_crashes():
 
 @pytest.mark.slow
 def test_the_user_is_told_what_makes_a_score_doubtful(capsys):
-    settings = {"ENV": Unseeded, "ENV_KWARGS": {"size": 100}, "MAX_EP_LENGTH": 3000, "NUM_AGENTS": 2}
+    settings = {"ENV": UnseededInTurns, "ENV_KWARGS": {"size": 100}, "MAX_EP_LENGTH": 3000, "NUM_AGENTS": 2}
     scores = d4pg.evaluate(save_idle_policy(), 40, **settings)
     said = capsys.readouterr().err
     for words in ("ends them itself after 30 steps", "ignores the seed", "far outside what it was in training"):
