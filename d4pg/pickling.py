@@ -152,7 +152,7 @@ def _states_behind(objects: list[object], needed: Collection[str]) -> Iterator[M
     while waiting:
         name = waiting.pop()
         file = None if name in sources else file_of(sys.modules.get(name))
-        if file and (is_users(file) or name in installed) and not is_outdated(name):
+        if file and file.exists() and (is_users(file) or name in installed) and not is_outdated(name):
             sources[name] = _read_source(file)
             if name not in installed:
                 waiting += sources[name].imports | set(map(_home_of, list(vars(sys.modules[name]).values())))
@@ -163,7 +163,8 @@ def _states_behind(objects: list[object], needed: Collection[str]) -> Iterator[M
         fingerprint = _Fingerprints(source.file)
         changed = {}
         for key in values.keys() & source.constants.keys():
-            if fingerprint(values[key]) != fingerprint(source.constants[key]):
+            is_member = key.startswith(f"{type(values[key]).__name__}.")  # which an Enum's class makes of its literal
+            if not is_member and fingerprint(values[key]) != fingerprint(source.constants[key]):
                 with contextlib.suppress(Exception):  # one that cannot be pickled is only named
                     changed[key] = _pickle_by_value(values[key], [])
         fingerprints = {key: fingerprint(value) for key, value in values.items()}
