@@ -61,7 +61,12 @@ class Pickled:
                 f"{what} cannot be sent to a worker process ({problem}). Pass plain values, "
                 "and open files and connections inside the class's __init__."
             )
-        files = {name: path for name, path in imported_files.items() if name in modules or name.encode() in forms[0]}
+        # A name may also be found in mere text, so a file that has since been deleted must not be asked for.
+        files = {
+            name: path
+            for name, path in imported_files.items()
+            if name in modules or (name.encode() in forms[0] and path.exists())
+        }
         return cls(tuple(forms), files, tuple(_states_behind(met, modules)))
 
     def open(self) -> Any:
@@ -152,7 +157,7 @@ def _states_behind(objects: list[object], needed: Collection[str]) -> Iterator[M
     while waiting:
         name = waiting.pop()
         file = None if name in sources else file_of(sys.modules.get(name))
-        if file and file.exists() and (is_users(file) or name in installed) and not is_outdated(name):
+        if file and (is_users(file) or name in installed) and not is_outdated(name):
             sources[name] = _read_source(file)
             if name not in installed:
                 waiting += sources[name].imports | set(map(_home_of, list(vars(sys.modules[name]).values())))
